@@ -1,0 +1,1 @@
+"""The layer-wise residual loop, its options and its codebooks."""

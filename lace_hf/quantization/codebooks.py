@@ -1,0 +1,145 @@
+"""One quantizer layer: how it picks a code, what the code stands for, and how it learns."""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar, NamedTuple
+
+import torch
+from torch import distributed, nn
+from torch.nn import functional as F
+
+# A code is dead when its usage falls to this share of the mean. A fixed count would depend on the batch size, and
+# could declare a whole pretrained codebook dead at the first step.
+_DEAD_USAGE = 0.02
+_REVIVED_USAGE = 0.25
+# In many dimensions a data point is farther from other points than any centroid is, so a code placed on one is never
+# picked again. A revived code goes this share of the way from a living codeword towards a point.
+_REVIVAL_STEP = 0.3
+
+
+class Lookup(NamedTuple):
+    """`(segments, dim)` codewords, and each segment's two `(segments,)` mean squared errors."""
+
+    codewords: torch.Tensor
+    commitment_loss: torch.Tensor
+    codebook_loss: torch.Tensor
+
+
+class Codebook(nn.Module, ABC):
+    """A quantizer layer. It computes in float32, whatever dtype holds its weights."""
+
+    passes_gradients: ClassVar[bool]
+    """Whether `forward` has a straight-through estimator of its own. If not, one spans the whole stack."""
+
+    @abstractmethod
+    def scores(self, vectors: torch.Tensor) -> torch.Tensor:
+        """`(n, dim)` to `(n, size)`. Affine in each vector, and largest at the code that the vector gets."""
+
+    def gains(self, vectors: torch.Tensor) -> torch.Tensor | None:
+        """`(n, dim)` to `(n, size)`: half the fall in squared error from each codeword. None if that is `scores`."""
+        return None
+
+    @abstractmethod
+    def decode(self, codes: torch.Tensor) -> torch.Tensor:
+        """`(...)` codes to `(..., dim)` codewords."""
+
+    @abstractmethod
+    def forward(self, vectors: torch.Tensor, codes: torch.Tensor) -> Lookup:
+        """The codewords of the `(segments,)` codes that the `(segments, dim)` vectors got, with the losses."""
+
+    def update(self, vectors: torch.Tensor, codes: torch.Tensor, weights: torch.Tensor, decay: float) -> None:
+        """Learn from one batch, if the codebook does not learn by gradient. `weights` are durations in frames."""
+
+
+class EuclideanCodebook(Codebook):
+    """Nearest-neighbour codewords that follow a moving average of the vectors that they get.
+
+    Buffers:
+        embed: `(size, dim)` codewords. Fresh ones are zero and dead, so the first training steps fill them.
+        usage: `(size,)` moving average of each code's frames per batch. Large batches are scaled to a mean of 1.
+    """
+
+    passes_gradients = False
+    embed: torch.Tensor
+    usage: torch.Tensor
+
+    def __init__(self, embed: torch.Tensor) -> None:
+        super().__init__()
+        self.register_buffer("embed", embed)
+        self.register_buffer("usage", embed.new_zeros(len(embed)))
+
+    def scores(self, vectors: torch.Tensor) -> torch.Tensor:
+        embed = self.embed.float()
+        return torch.addmm(torch.linalg.vecdot(embed, embed), vectors, embed.T, beta=-0.5)
+
+    def decode(self, codes: torch.Tensor) -> torch.Tensor:
+        return F.embedding(codes, self.embed).float()
+
+    def forward(self, vectors: torch.Tensor, codes: torch.Tensor) -> Lookup:
+        codewords = self.decode(codes)
+        error = (vectors - codewords).square().mean(-1)
+        return Lookup(codewords, error, torch.zeros_like(error))
+
+    @torch.no_grad()
+    def update(self, vectors: torch.Tensor, codes: torch.Tensor, weights: torch.Tensor, decay: float) -> None:
+        """Every process must call this for every layer, in order: it sums the statistics over processes."""
+        size = len(self.embed)
+        offsets = vectors - self.decode(codes)
+        weighted = F.pad(offsets, (0, 1), value=1.0) * weights[:, None]
+        totals = weighted.new_zeros(size, weighted.shape[1]).index_add_(0, codes, weighted)
+        if distributed.is_initialized():
+            distributed.all_reduce(totals)
+        if not totals.sum().isfinite():
+            return
+        totals *= (1 - decay) / (totals[:, -1].sum() / size).clamp(min=1)
+        self.usage.mul_(decay).add_(totals[:, -1])
+        self.embed.addcdiv_(totals[:, :-1], self.usage[:, None].clamp(min=1e-12))
+        self._revive(vectors - (1 - _REVIVAL_STEP) * offsets)
+
+    def _revive(self, candidates: torch.Tensor) -> None:
+        dead = (self.usage <= _DEAD_USAGE * self.usage.mean()).nonzero()[:, 0]
+        if len(dead) == 0:
+            return
+        picks = torch.randperm(len(candidates), device=candidates.device)[: len(dead)]
+        # The last column marks the rows that are filled: processes differ in how many candidates they have.
+        fresh = F.pad(F.pad(candidates[picks], (0, 1), value=1.0), (0, 0, 0, len(dead) - len(picks)))
+        if distributed.is_initialized():
+            distributed.broadcast(fresh, src=0)
+        filled = fresh[:, -1] > 0
+        self.embed[dead[filled]] = fresh[filled, :-1].to(self.embed.dtype)
+        self.usage[dead[filled]] = _REVIVED_USAGE * self.usage.mean()
+
+
+class ProjectedCodebook(Codebook):
+    """Descript's layer: it picks by cosine in a narrow projection, and learns by gradient."""
+
+    passes_gradients = True
+
+    def __init__(self, size: int, dim: int, narrow_dim: int) -> None:
+        super().__init__()
+        self.in_proj = nn.Linear(dim, narrow_dim)
+        self.codebook = nn.Embedding(size, narrow_dim)
+        self.out_proj = nn.Linear(narrow_dim, dim)
+
+    def scores(self, vectors: torch.Tensor) -> torch.Tensor:
+        # The vector's own length scales all its cosines alike. Leaving it out keeps the scores affine.
+        return _project(self.in_proj, vectors) @ F.normalize(self.codebook.weight.float(), dim=-1).T
+
+    def gains(self, vectors: torch.Tensor) -> torch.Tensor:
+        narrow, weight, bias = self.codebook.weight.float(), self.out_proj.weight.float(), self.out_proj.bias.float()
+        energies = ((narrow @ (weight.T @ weight) + 2 * bias @ weight) * narrow).sum(-1) + bias @ bias
+        return (vectors @ weight) @ narrow.T + (vectors @ bias)[:, None] - energies / 2
+
+    def decode(self, codes: torch.Tensor) -> torch.Tensor:
+        return _project(self.out_proj, self.codebook(codes).float())
+
+    def forward(self, vectors: torch.Tensor, codes: torch.Tensor) -> Lookup:
+        projected, narrow = _project(self.in_proj, vectors), self.codebook(codes).float()
+        return Lookup(
+            codewords=_project(self.out_proj, narrow.detach() + (projected - projected.detach())),
+            commitment_loss=(projected - narrow.detach()).square().mean(-1),
+            codebook_loss=(projected.detach() - narrow).square().mean(-1),
+        )
+
+
+def _project(linear: nn.Linear, vectors: torch.Tensor) -> torch.Tensor:
+    return F.linear(vectors, linear.weight.float(), linear.bias.float())

@@ -1,0 +1,71 @@
+"""LACE on bare latents and codebooks."""
+
+from dataclasses import dataclass
+from typing import Unpack
+
+import numpy as np
+import torch
+
+from ..segmentation.durations import stack_padded
+from .codebooks import EuclideanCodebook
+from .options import Options, Overrides
+from .padding import lengths_from_mask
+from .residual import quantize_layers
+
+
+@dataclass(frozen=True)
+class QuantizerOutput:
+    """The result of `quantize`.
+
+    Attributes:
+        audio_codes: `(batch, layers, segments)` int64.
+        durations: `(batch, layers, segments)` int64, in frames. A duration of 0 is padding.
+        quantized: `(batch, frames, dim)` sum of the codewords, zero in the padding.
+    """
+
+    audio_codes: torch.Tensor
+    durations: torch.Tensor
+    quantized: torch.Tensor
+
+
+def quantize(
+    latents: torch.Tensor,
+    codebooks: torch.Tensor,
+    padding_mask: torch.Tensor | None = None,
+    **options: Unpack[Overrides],
+) -> QuantizerOutput:
+    """Quantize with LACE, for any nearest-neighbour residual vector quantizer.
+
+    Each item is quantized alone, so its tokens do not depend on the batch. Gradients pass straight through
+    `quantized` to `latents`.
+
+    Args:
+        latents: `(batch, frames, dim)` floats.
+        codebooks: `(layers, size, dim)` floats.
+        padding_mask: `(batch, frames)`, 1 for real frames and then 0 for padding.
+        options: See `Options`. The defaults are `joint` at rate 0.4, with every layer.
+    """
+    if latents.ndim != 3 or codebooks.ndim != 3 or latents.shape[-1] != codebooks.shape[-1]:
+        raise ValueError(
+            "latents must be (batch, frames, dim) and codebooks (layers, size, dim) with the same dim, "
+            f"not {tuple(latents.shape)} and {tuple(codebooks.shape)}."
+        )
+    if latents.numel() == 0 or codebooks.numel() == 0:
+        raise ValueError(f"Empty latents or codebooks: shapes {tuple(latents.shape)} and {tuple(codebooks.shape)}.")
+    chosen = Options(num_quantizers=len(codebooks)).override(options, len(codebooks))
+    lengths = lengths_from_mask(padding_mask, len(latents), latents.shape[1])
+    items = [item[:length] for item, length in zip(latents, lengths, strict=True)]
+    # A sum is non-finite if any term is, and costs a fraction of an element-wise test.
+    if not all(values.sum(dtype=torch.float32).isfinite() for values in [*items, codebooks]):
+        raise ValueError("The latents or the codebooks hold NaN or infinite values.")
+
+    layers = [EuclideanCodebook(embed) for embed in codebooks.detach()]
+    results = [quantize_layers(item, np.array([len(item)]), layers, chosen) for item in items]
+    quantized = torch.zeros_like(latents)
+    for index, result in enumerate(results):
+        quantized[index, : lengths[index]] = result.latents
+    return QuantizerOutput(
+        audio_codes=stack_padded([result.codes[0] for result in results]),
+        durations=stack_padded([result.durations[0] for result in results]),
+        quantized=quantized,
+    )

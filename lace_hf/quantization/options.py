@@ -1,0 +1,138 @@
+"""The options of LACE, and the rules for combining them."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from numbers import Integral, Real
+from typing import Any, TypedDict
+
+from ..names import check_names
+from ..segmentation import SEGMENTERS, THRESHOLD_SEGMENTERS
+
+# The dynamic programme keeps a byte per frame and segment, so this many frames cost it up to 1 GB.
+MAX_FRAMES = 32_768
+MAX_DURATION = 255
+
+
+class Overrides(TypedDict, total=False):
+    """The options that a call may set. `None` keeps the default. `Options` explains them."""
+
+    segmenter: str | None
+    compression_rate: float | Sequence[float] | None
+    threshold: float | None
+    max_duration: int | None
+    anchor_layer: int | str | None
+    layerwise: bool | None
+    num_quantizers: int | None
+    density_neighbors: int | None
+    density_penalty: float | None
+
+
+@dataclass(frozen=True)
+class Options:
+    """A complete and consistent choice of options.
+
+    Attributes:
+        num_quantizers: Layers used (the paper's C).
+        segmenter: `"joint"`, `"dp"`, `"cosine"` or `"density"`.
+        compression_rate: Segments per frame (γ), one value or one per layer. 1 is plain RVQ.
+        threshold: τ, for `"cosine"` and `"density"`. When set, it takes the place of the rate.
+        max_duration: The longest segment, in frames (U).
+        anchor_layer: How many layers choose boundaries freely (l*). The rest choose among theirs.
+        layerwise: False is the single-compression baseline: all layers share the first layer's segments.
+        density_neighbors: κ of the density-peak method.
+        density_penalty: β of the density-peak method.
+    """
+
+    num_quantizers: int
+    segmenter: str = "joint"
+    compression_rate: float | Sequence[float] = 0.4
+    threshold: float | None = None
+    max_duration: int = 4
+    anchor_layer: int | str = "all"
+    layerwise: bool = True
+    density_neighbors: int = 5
+    density_penalty: float = 0.2
+
+    def __post_init__(self) -> None:
+        if self.segmenter not in SEGMENTERS:
+            raise ValueError(f"Unknown segmenter {self.segmenter!r}. Choose from {', '.join(SEGMENTERS)}.")
+        _check_count("num_quantizers", self.num_quantizers)
+        _check_count("max_duration", self.max_duration, MAX_DURATION)
+        _check_count("density_neighbors", self.density_neighbors)
+        if not isinstance(self.layerwise, bool):
+            raise ValueError(f"layerwise must be True or False, not {self.layerwise!r}.")
+        if not _is_number(self.density_penalty) or self.density_penalty < 0:
+            raise ValueError(f"density_penalty must be a number of at least 0, not {self.density_penalty!r}.")
+        if self.anchor_layer != "all":
+            _check_count('anchor_layer, if not "all",', self.anchor_layer)
+            if not self.layerwise:
+                raise ValueError("anchor_layer contradicts layerwise=False, where all layers share their segments.")
+        if self.threshold is None:
+            self._check_rates()
+        elif not _is_number(self.threshold):
+            raise ValueError(f"threshold must be a finite number, not {self.threshold!r}.")
+        elif self.segmenter not in THRESHOLD_SEGMENTERS:
+            takers = " and ".join(THRESHOLD_SEGMENTERS)
+            raise ValueError(f"threshold is for the {takers} segmenters; {self.segmenter} takes compression_rate.")
+
+    def _check_rates(self) -> None:
+        if len(self.rates) != self.num_quantizers:
+            raise ValueError(
+                f"compression_rate has {len(self.rates)} values but num_quantizers is {self.num_quantizers}. "
+                "Give one rate, or one per layer."
+            )
+        for rate in self.rates:
+            if not _is_number(rate) or not 0 < rate <= 1:
+                raise ValueError(f"compression_rate must be above 0 and at most 1, not {rate!r}.")
+            if rate * self.max_duration < 1 - 1e-9:
+                raise ValueError(
+                    f"compression_rate {rate:g} is impossible with max_duration {self.max_duration}: "
+                    f"the lowest rate is 1/{self.max_duration}. Raise one of the two."
+                )
+        if not self.layerwise and len(set(self.rates)) > 1:
+            raise ValueError("A compression_rate per layer contradicts layerwise=False, which has one segmentation.")
+
+    @property
+    def rates(self) -> tuple[float, ...]:
+        """The compression rate of each layer."""
+        rate = self.compression_rate
+        return tuple(rate) if _is_per_layer(rate) else (rate,) * self.num_quantizers  # type: ignore[arg-type,return-value]
+
+    @property
+    def free_layers(self) -> int:
+        """How many layers may place a boundary anywhere."""
+        return self.num_quantizers if isinstance(self.anchor_layer, str) else self.anchor_layer
+
+    def override(self, overrides: Overrides, num_codebooks: int) -> "Options":
+        """These options as defaults, under the overrides of one call. A default gives way to any override."""
+        check_names(overrides, [field.name for field in fields(self)], "option")
+        given: dict[str, Any] = {name: value for name, value in overrides.items() if value is not None}
+        if "threshold" in given and "compression_rate" in given:
+            raise ValueError("threshold takes the place of compression_rate. Give only one of them.")
+        if hasattr(given.get("compression_rate"), "tolist"):
+            given["compression_rate"] = given["compression_rate"].tolist()
+
+        if "compression_rate" in given or given.get("segmenter", self.segmenter) not in THRESHOLD_SEGMENTERS:
+            given.setdefault("threshold", None)
+        depth = given.get("num_quantizers", self.num_quantizers)
+        _check_count("num_quantizers", depth, num_codebooks)
+        if _is_per_layer(self.compression_rate):
+            given.setdefault("compression_rate", self.rates[:depth])
+        if given.get("layerwise") is False:
+            given.setdefault("anchor_layer", "all")
+        return replace(self, **given)
+
+
+def _is_per_layer(rate: object) -> bool:
+    return isinstance(rate, list | tuple)
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def _check_count(name: str, value: Any, most: float = math.inf) -> None:
+    if not isinstance(value, Integral) or isinstance(value, bool) or not 1 <= int(value) <= most:
+        span = "of at least 1" if most == math.inf else f"from 1 to {most}"
+        raise ValueError(f"{name} must be a whole number {span}, not {value!r}.")

@@ -1,0 +1,93 @@
+"""Segments grown around density peaks (the paper's equation 2, after VARSTok)."""
+
+import numba
+import numpy as np
+import torch
+from torch.nn import functional as F
+
+from .plan import Bools, Floats, Ints, Plan, Scorer, Segments, search_thresholds
+
+_ROWS_AT_ONCE = 1024
+
+
+def segment_density(frames: torch.Tensor, plan: Plan, codebook: Scorer) -> Segments:
+    """Take frames in order of peak score, and grow each forwards, then backwards, over frames that are like it.
+
+    Under anchors, the frames between two anchors move as one: they join a segment if all of them qualify.
+    """
+    units = F.normalize(frames, dim=-1)
+    offsets = plan.offsets
+    densities = torch.cat([local_density(item, plan.density_neighbors) for item in units.split(plan.lengths.tolist())])
+    peaks = peak_scores(densities.cpu().double().numpy(), offsets)
+    order = np.argsort(-peaks, kind="stable")
+    items = np.arange(len(plan.lengths)).repeat(plan.lengths)
+    lags = [(units * units.roll(-lag, 0)).sum(-1) for lag in range(plan.max_duration)]
+    similarity = (1 + torch.stack(lags).cpu().double().numpy()) / 2
+    penalties = plan.density_penalty * peaks
+
+    def split(thresholds: Floats) -> Bools:
+        return _grow(order, similarity, thresholds[items] + penalties, items, plan.anchors)
+
+    if plan.threshold is not None:
+        return Segments(split(np.full(len(plan.lengths), float(plan.threshold))))
+    # A peak score is at most its item's length, so at the lower bound every frame qualifies.
+    return Segments(search_thresholds(split, plan, -1 - plan.density_penalty * plan.lengths.max(), 2))
+
+
+def local_density(units: torch.Tensor, neighbors: int) -> torch.Tensor:
+    """ρ: `(frames,)` mean similarity φ of each unit-length frame to its nearest other frames."""
+    neighbors = min(neighbors, len(units) - 1)
+    if neighbors == 0:
+        return units.new_ones(1)
+    nearest = []
+    for start in range(0, len(units), _ROWS_AT_ONCE):
+        products = units[start : start + _ROWS_AT_ONCE] @ units.T
+        products.diagonal(start).fill_(-torch.inf)
+        nearest.append(products.topk(neighbors).values.mean(-1))
+    return (1 + torch.cat(nearest)) / 2
+
+
+@numba.njit(cache=True, nogil=True)
+def peak_scores(densities: Floats, offsets: Ints) -> Floats:
+    """ρδ, where δ counts the frames to a denser one of the same item, or to its far end if none is denser."""
+    peaks = np.empty_like(densities)
+    for item in range(len(offsets) - 1):
+        first, last = offsets[item], offsets[item + 1] - 1
+        for frame in range(first, last + 1):
+            farthest = max(frame - first, last - frame)
+            distance = min(1, farthest)
+            while distance < farthest:
+                before, after = max(frame - distance, first), min(frame + distance, last)
+                if max(densities[before], densities[after]) > densities[frame]:
+                    break
+                distance += 1
+            peaks[frame] = densities[frame] * distance
+    return peaks
+
+
+@numba.njit(cache=True, nogil=True)
+def _grow(order: Ints, similarity: Floats, bars: Floats, items: Ints, anchors: Bools) -> Bools:
+    """`similarity[lag, t]` is φ of frames t and t + lag; frame t joins a centre if their φ is over `bars[t]`."""
+    max_duration, num_frames = similarity.shape
+    ends, taken = np.zeros(num_frames, np.bool_), np.zeros(num_frames, np.bool_)
+    for centre in order:
+        if taken[centre]:
+            continue
+        first = last = centre
+        while first > 0 and not anchors[first - 1]:
+            first -= 1
+        while not anchors[last]:
+            last += 1
+        for frame in range(last + 1, min(first + max_duration, num_frames)):
+            if taken[frame] or items[frame] != items[centre] or similarity[frame - centre, centre] <= bars[frame]:
+                break
+            if anchors[frame]:
+                last = frame
+        for frame in range(first - 1, max(last - max_duration, -1), -1):
+            if taken[frame] or items[frame] != items[centre] or similarity[centre - frame, frame] <= bars[frame]:
+                break
+            if frame == 0 or anchors[frame - 1]:
+                first = frame
+        taken[first : last + 1] = True
+        ends[last] = True
+    return ends

@@ -1,0 +1,76 @@
+"""The paper's dynamic programme (its equation 1, after CodecSlime)."""
+
+import numba
+import numpy as np
+import torch
+
+from .plan import Bools, Floats, Ints, Plan, Scorer, Segments
+
+
+def segment_dp(frames: torch.Tensor, plan: Plan, codebook: Scorer) -> Segments:
+    """The segments whose frames lie closest, in summed squared distance, to their own means."""
+    return Segments(cheapest_ends(pooling_costs(frames, plan.max_duration), plan))
+
+
+def pooling_costs(frames: torch.Tensor, max_duration: int) -> Floats:
+    """`(max_duration, frames)`: entry `[s - 1, t]` is the scatter of the `s` frames that end at frame `t`."""
+    # Scatter is the sum of squared distances over pairs, divided by s. Unlike the difference of sums of squares, that
+    # form does not cancel when neighbours are alike, which is where the choice matters.
+    distances = frames.new_zeros(max_duration, len(frames))
+    for lag in range(1, min(max_duration, len(frames))):
+        distances[lag, lag:] = (frames[lag:] - frames[:-lag]).square_().sum(-1)
+    pairs = distances.cpu().double().numpy().cumsum(0)
+    for lag in range(1, max_duration):
+        pairs[lag, 1:] += pairs[lag - 1, :-1]
+    return pairs / np.arange(1, max_duration + 1)[:, None]
+
+
+def cheapest_ends(costs: Floats, plan: Plan) -> Bools:
+    """The `ends` of least total cost, for a table laid out like that of `pooling_costs`.
+
+    Among equal costs, the last segment is the shortest, then the one before it, and so on.
+    """
+    # A diverged training step must still get valid segments, so that it ends in a loss that can be skipped.
+    finite = np.nan_to_num(costs, nan=0.0, posinf=0.0, neginf=0.0)
+    return _solve(np.where(plan.anchors, finite, np.inf), plan.offsets, plan.reachable_counts())
+
+
+@numba.njit(cache=True, nogil=True)
+def _solve(costs: Floats, offsets: Ints, counts: Ints) -> Bools:
+    max_duration = costs.shape[0]
+    ends = np.zeros(costs.shape[1], np.bool_)
+    for item, count in enumerate(counts):
+        offset, length = offsets[item], offsets[item + 1] - offsets[item]
+        # After round n, best[j] is the paper's f[j, n], and choice[n, j] its s*[j, n].
+        best, previous = np.full(length + 1, np.inf), np.empty(length + 1)
+        best[0] = 0.0
+        choice = np.empty((count + 1, length + 1), np.uint8)
+        for n in range(1, count + 1):
+            best, previous = previous, best
+            best[:] = np.inf
+            # Only these j can be reached with n segments and leave a rest that the others can cover.
+            first = max(n, length - (count - n) * max_duration)
+            stop = min(n * max_duration, length - (count - n)) + 1
+            for size in range(1, min(max_duration + 1, stop)):
+                start = max(first, size)
+                _relax(
+                    best[start:stop],
+                    choice[n, start:stop],
+                    previous[start - size : stop - size],
+                    costs[size - 1, offset + start - 1 : offset + stop - 1],
+                    size,
+                )
+        end = length
+        for n in range(count, 0, -1):
+            ends[offset + end - 1] = True
+            end -= choice[n, end]
+    return ends
+
+
+@numba.njit(cache=True, inline="always")
+def _relax(best: Floats, choice: np.ndarray, previous: Floats, costs: Floats, size: int) -> None:
+    for j in range(len(best)):
+        total = previous[j] + costs[j]
+        if total < best[j]:
+            best[j] = total
+            choice[j] = size

@@ -1,0 +1,118 @@
+"""What a segmenter is asked for, and what it returns."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numba
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+Bools = NDArray[np.bool_]
+Ints = NDArray[np.int64]
+Floats = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The constraints on one layer's segments, for a packed batch.
+
+    Attributes:
+        lengths: `(batch,)` frames per item.
+        anchors: `(frames,)` true where a segment may end. It holds every item's last frame, and no gap in it is wider
+            than `max_duration`.
+        counts: `(batch,)` segments wanted per item. Not read when `threshold` is set.
+        max_duration: The longest segment, in frames (the paper's U).
+        threshold: τ, for the segmenters that take one in place of a count.
+        density_neighbors: κ of the density-peak method.
+        density_penalty: β of the density-peak method.
+    """
+
+    lengths: Ints
+    anchors: Bools
+    counts: Ints
+    max_duration: int
+    threshold: float | None = None
+    density_neighbors: int = 5
+    density_penalty: float = 0.2
+
+    @property
+    def offsets(self) -> Ints:
+        """`(batch + 1,)` where each item starts in the packed batch, then the total."""
+        return np.concatenate([[0], self.lengths.cumsum()])
+
+    def count(self, ends: Bools) -> Ints:
+        """`(batch,)` how many segments `ends` gives each item."""
+        return np.add.reduceat(ends, self.offsets[:-1], dtype=np.int64)
+
+    def reachable_counts(self) -> Ints:
+        """`counts`, moved to the nearest that the anchors and `max_duration` can give."""
+        item_ends = np.zeros_like(self.anchors)
+        item_ends[self.offsets[1:] - 1] = True
+        fewest = self.count(cap_durations(item_ends, self.anchors, self.max_duration))
+        return self.counts.clip(fewest, self.count(self.anchors))
+
+
+class Segments(NamedTuple):
+    """`ends` of shape `(frames,)`, and the `(segments,)` codes if the segmenter found them on its way."""
+
+    ends: Bools
+    codes: torch.Tensor | None = None
+
+
+class Scorer(Protocol):
+    """What a segmenter may ask of the layer's codebook."""
+
+    def scores(self, vectors: torch.Tensor) -> torch.Tensor:
+        """`(n, dim)` to `(n, size)`. Affine in each vector, and largest at the code that the vector gets."""
+
+    def gains(self, vectors: torch.Tensor) -> torch.Tensor | None:
+        """`(n, dim)` to `(n, size)`: half the fall in squared error from each codeword. None if that is `scores`."""
+
+
+Segmenter = Callable[[torch.Tensor, Plan, Scorer], Segments]
+
+
+def segment_counts(rates: Floats | float, lengths: Ints, max_duration: int) -> Ints:
+    """floor(γT), raised to the ceil(T/U) segments that it takes to cover T frames."""
+    # The nudge keeps 0.29 * 100 = 28.999... from losing a segment.
+    wanted = np.floor(rates * lengths + 1e-6).astype(np.int64)
+    return np.maximum(wanted, -(-lengths // max_duration))
+
+
+@numba.njit(cache=True)
+def cap_durations(ends: Bools, anchors: Bools, max_duration: int) -> Bools:
+    """Add the fewest anchors to `ends` that leave no segment longer than `max_duration`, each as late as can be."""
+    capped = ends.copy()
+    previous_end = previous_anchor = -1
+    for frame in range(len(ends)):
+        if frame - previous_end > max_duration:
+            capped[previous_anchor] = True
+            previous_end = previous_anchor
+        if anchors[frame]:
+            previous_anchor = frame
+        if ends[frame]:
+            previous_end = frame
+    return capped
+
+
+def search_thresholds(split: Callable[[Floats], Bools], plan: Plan, low: float, high: float) -> Bools:
+    """Bisect one threshold per item, and return the split whose count comes nearest to the plan's.
+
+    `split` takes `(batch,)` thresholds, and gives more segments as they rise from `low` to `high`.
+    """
+    wanted = plan.reachable_counts()
+    below, above = np.full(len(wanted), float(low)), np.full(len(wanted), float(high))
+    best = split(above)
+    best_miss = np.abs(plan.count(best) - wanted)
+    for _ in range(48):
+        if not best_miss.any():
+            break
+        middle = (below + above) / 2
+        ends = split(middle)
+        excess = plan.count(ends) - wanted
+        best = np.where(np.repeat(np.abs(excess) < best_miss, plan.lengths), ends, best)
+        best_miss = np.minimum(best_miss, np.abs(excess))
+        below, above = np.where(excess < 0, middle, below), np.where(excess < 0, above, middle)
+    return best
