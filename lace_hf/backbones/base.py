@@ -1,0 +1,61 @@
+"""What LACE needs from a codec."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """The sizes that every backbone has. `hop_length` is in samples per frame."""
+
+    sampling_rate: int
+    hop_length: int
+    latent_size: int
+    num_codebooks: int
+    codebook_size: int
+
+    def expect(self, **sizes: int) -> None:
+        """Raise unless these sizes, which follow from a backbone's own settings, are the same here."""
+        for name, size in sizes.items():
+            if getattr(self, name) != size:
+                raise ValueError(f"The config has {name}={getattr(self, name)}, but its backbone_config gives {size}.")
+
+
+class Backbone(nn.Module, ABC):
+    """An encoder, a stack of codebooks and a decoder.
+
+    A subclass is built as `cls(geometry, **backbone_config)` and sets `codebooks` to a list of `Codebook` layers. It
+    sees whole frames only, and no padding outside training.
+    """
+
+    codebooks: nn.ModuleList
+    loss_weights: dict[str, float]
+    """The terms of the model's `loss`, by their names in its output."""
+
+    @abstractmethod
+    def encode(self, audio: torch.Tensor) -> torch.Tensor:
+        """`(batch, frames * hop_length)` samples to `(batch, frames, latent_size)`."""
+
+    @abstractmethod
+    def decode(self, latents: torch.Tensor) -> torch.Tensor:
+        """`(batch, frames, latent_size)` to `(batch, frames * hop_length)` samples, deterministically."""
+
+    @abstractmethod
+    def decoder_module(self) -> nn.Module:
+        """The module that holds the weights of `decode`. With the codebooks, it makes the model's fingerprint."""
+
+    def distortion(self, decoded: torch.Tensor, audio: torch.Tensor) -> torch.Tensor:
+        """The reconstruction loss between two `(batch, samples)` signals."""
+        return F.l1_loss(decoded, audio)
+
+    def reconstruct(self, latents: torch.Tensor, audio: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """For training: the decoded samples and their reconstruction loss against `audio`, both with gradients."""
+        decoded = self.decode(latents)
+        return decoded, self.distortion(decoded, audio)
+
+    def init_module(self, module: nn.Module) -> None:
+        """Initialise one of this backbone's leaf modules, where transformers' default does not suit it."""

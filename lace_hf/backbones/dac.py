@@ -1,0 +1,51 @@
+"""Descript's DAC, on the networks of transformers' `DacModel`."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+from transformers import DacConfig, DacModel
+
+from ..quantization.codebooks import ProjectedCodebook
+from .base import Backbone, Geometry
+
+
+class DacBackbone(Backbone):
+    """The arguments are those of `DacConfig`."""
+
+    def __init__(
+        self,
+        geometry: Geometry,
+        encoder_hidden_size: int = 64,
+        decoder_hidden_size: int = 1536,
+        downsampling_ratios: Sequence[int] = (2, 4, 5, 8),
+        codebook_dim: int = 8,
+    ) -> None:
+        super().__init__()
+        config = DacConfig(
+            encoder_hidden_size=encoder_hidden_size,
+            decoder_hidden_size=decoder_hidden_size,
+            downsampling_ratios=list(downsampling_ratios),
+            n_codebooks=0,
+        )
+        geometry.expect(hop_length=math.prod(downsampling_ratios), latent_size=config.hidden_size)
+        self.hop_length = geometry.hop_length
+        self.network = DacModel(config)
+        self.codebooks = nn.ModuleList(
+            ProjectedCodebook(geometry.codebook_size, geometry.latent_size, codebook_dim)
+            for _ in range(geometry.num_codebooks)
+        )
+        self.loss_weights = {"reconstruction_loss": 1.0, "commitment_loss": 0.25, "codebook_loss": 1.0}
+
+    def encode(self, audio: torch.Tensor) -> torch.Tensor:
+        return self.network.encoder(audio[:, None].to(self.network.dtype)).mT.float()
+
+    def decode(self, latents: torch.Tensor) -> torch.Tensor:
+        audio = self.network.decoder(latents.mT.to(self.network.dtype))[:, 0].float()
+        # An odd stride makes the decoder stop short: by 8 samples at a hop of 320.
+        return F.pad(audio, (0, latents.shape[1] * self.hop_length - audio.shape[-1]))
+
+    def decoder_module(self) -> nn.Module:
+        return self.network.decoder

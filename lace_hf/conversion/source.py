@@ -1,0 +1,120 @@
+"""Where a model's files come from: a folder, or one commit of a Hub repository."""
+
+import json
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
+
+import torch
+import yaml
+from huggingface_hub import hf_hub_download, metadata_load, try_to_load_from_cache
+from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, LocalEntryNotFoundError
+
+SUPPORTED = (
+    "The supported codecs are transformers' DacModel (descript/dac_16khz, dac_24khz and dac_44khz) and mono "
+    "EncodecModel (facebook/encodec_24khz and encodec_32khz); ESPnet's DAC, EnCodec and SoundStream "
+    "(espnet/libritts_dac_24k, libritts_encodec_24k and libritts_soundstream24k); and ESPnet3's LACE checkpoints."
+)
+_HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(\S+))?", re.ASCII)
+# Descript's Hub cards name no licence; their repository's README puts the weights under MIT.
+_KNOWN_LICENSES = {"descript/dac_16khz": "mit", "descript/dac_24khz": "mit", "descript/dac_44khz": "mit"}
+
+
+class Converted(NamedTuple):
+    """Fields of `LaceCodecConfig`, and the state dict of its backbone."""
+
+    config: dict[str, Any]
+    weights: dict[str, torch.Tensor]
+
+
+@dataclass
+class Source:
+    """A `folder`, or a `repo_id` whose `revision` becomes a commit at the first download."""
+
+    folder: Path | None = None
+    repo_id: str | None = None
+    revision: str | None = None
+
+    @classmethod
+    def named(cls, name: str | os.PathLike[str]) -> "Source":
+        """The folder `name` if there is one, or else the Hub repository."""
+        return cls(folder=Path(name)) if Path(name).is_dir() else cls.on_hub(str(name))
+
+    @classmethod
+    def on_hub(cls, name: str) -> "Source":
+        """The repository `owner/name` or `owner/name@revision`, whatever lies on the disk."""
+        if not (match := _HUB_NAME.fullmatch(name)):
+            raise FileNotFoundError(f"There is no model {name}: it is not a folder, a bundled model or a Hub id.")
+        return cls(repo_id=match[1], revision=match[2])
+
+    def __str__(self) -> str:
+        return str(self.repo_id or self.folder)
+
+    @property
+    def origin(self) -> str:
+        """`owner/name@commit` after a download, or empty for a folder."""
+        return f"{self.repo_id}@{self.revision}" if self.repo_id else ""
+
+    def has(self, name: str) -> bool:
+        """Whether the file exists. From the Hub, this downloads it."""
+        return self._find(name) is not None
+
+    def file(self, name: str) -> Path:
+        """The local path of a file, by its path in the model's folder."""
+        if (path := self._find(name)) is None:
+            raise FileNotFoundError(f"{self} has no {name}.")
+        return path
+
+    def settings(self, name: str) -> dict[str, Any]:
+        """The mapping in a JSON or YAML file."""
+        try:
+            text = self.file(name).read_text(encoding="utf-8-sig")
+            content = json.loads(text) if name.endswith(".json") else yaml.safe_load(text)
+        except (ValueError, yaml.YAMLError) as error:
+            raise ValueError(f"Cannot read {name} of {self}: {error}") from error
+        if not isinstance(content, dict):
+            raise ValueError(f"Cannot read {name} of {self}: it is not a mapping of keys to values.")
+        return content
+
+    def transformers_folder(self) -> Path:
+        """A local folder with the config and weights that `from_pretrained` reads, and no code."""
+        folder = self.file("config.json").parent
+        for name in ("model.safetensors", "pytorch_model.bin"):
+            if self.has(name):
+                return folder
+            if self.has(f"{name}.index.json"):
+                for shard in set(self.settings(f"{name}.index.json")["weight_map"].values()):
+                    self.file(shard)
+                return folder
+        raise FileNotFoundError(f"{self} has no weights (model.safetensors).")
+
+    def license(self) -> str | None:
+        """The licence that the model's card names, as the Hub spells it."""
+        metadata = metadata_load(self.file("README.md")) if self.has("README.md") else None
+        named = (metadata or {}).get("license")
+        return named if isinstance(named, str) else _KNOWN_LICENSES.get(self.repo_id or "")
+
+    def _find(self, name: str) -> Path | None:
+        parts = PurePosixPath(name.replace("\\", "/")).parts
+        if not parts or parts[0] == "/" or ".." in parts:
+            raise ValueError(f"{self} names a file outside its own folder: {name}.")
+        if self.folder is not None:
+            return path if (path := self.folder.joinpath(*parts)).is_file() else None
+        try:
+            path = Path(hf_hub_download(str(self.repo_id), "/".join(parts), revision=self.revision))
+        except (HfHubHTTPError, EntryNotFoundError) as error:
+            # The cache remembers that a file does not exist, which is all there is to go by offline.
+            remembered = try_to_load_from_cache(str(self.repo_id), "/".join(parts), revision=self.revision)
+            is_answer = isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError)
+            if is_answer or not isinstance(remembered, str | None):
+                return None
+            raise OSError(f"{self} is not a folder, and the Hub did not give it: {_first_line(error)}") from error
+        # The cache keeps a repository's files in a folder named after their commit.
+        self.revision = path.parents[len(parts) - 1].name
+        return path
+
+
+def _first_line(error: BaseException) -> str:
+    return str(error.__cause__ if isinstance(error.__cause__, HfHubHTTPError) else error).strip().partition("\n")[0]

@@ -1,0 +1,150 @@
+"""Tiny codecs with random weights, made by the real implementations and laid out like the published ones."""
+
+import copy
+import importlib.machinery
+import json
+import sys
+import types
+import warnings
+
+import pytest
+import torch
+import yaml
+from transformers import DacConfig, DacModel, EncodecConfig, EncodecModel
+
+from .helpers import enliven, fill_codebooks, speech
+
+TRANSFORMERS_CODECS = {
+    "descript/dac_16khz": {"sampling_rate": 16_000, "downsampling_ratios": [2, 4, 5, 8]},
+    "descript/dac_24khz": {"sampling_rate": 24_000, "downsampling_ratios": [2, 4, 5, 8]},
+    "descript/dac_44khz": {"sampling_rate": 44_100, "downsampling_ratios": [2, 4, 8, 8]},
+    "facebook/encodec_24khz": {"target_bandwidths": [0.75, 1.5]},
+    "facebook/encodec_32khz": {
+        "sampling_rate": 32_000,
+        "upsampling_ratios": [8, 5, 4, 4],
+        "use_causal_conv": False,
+        "use_conv_shortcut": False,
+        "target_bandwidths": [1.0],
+    },
+}
+ESPNET_CODECS = {
+    "espnet/libritts_dac_24k": "dac",
+    "espnet/libritts_encodec_24k": "encodec",
+    "espnet/libritts_soundstream24k": "soundstream",
+}
+
+
+@torch.no_grad()
+def transformers_codec(name, folder=None):
+    torch.manual_seed(0)
+    if "dac" in name:
+        sizes = {"encoder_hidden_size": 2, "decoder_hidden_size": 32, "n_codebooks": 4, "codebook_size": 32}
+        model = enliven(DacModel(DacConfig(**sizes, **TRANSFORMERS_CODECS[name])))
+    else:
+        sizes = {"hidden_size": 8, "num_filters": 2, "codebook_size": 32}
+        model = enliven(EncodecModel(EncodecConfig(**sizes, **TRANSFORMERS_CODECS[name])))
+        embeds = [layer.codebook.embed for layer in model.quantizer.layers]
+        fill_codebooks(embeds, model.encoder(speech(48_000)[None, None])[0].T)
+    if folder:
+        model.save_pretrained(folder)
+        if "dac" in name:  # The published configs all say this, whatever their strides.
+            edit_json(folder / "config.json", hop_length=512)
+    return model.eval()
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+class _Spectrogram(torch.nn.Module):
+    """As much of torchaudio's transform as ESPnet's discriminators use."""
+
+    def __init__(self, n_fft, hop_length, normalized=False, center=True, **unused):
+        super().__init__()
+        self.size, self.hop, self.normalized, self.center = n_fft, hop_length, normalized, center
+
+    def forward(self, audio):
+        window = torch.hann_window(self.size)
+        spectra = torch.stft(audio[:, 0], self.size, self.hop, window=window, center=self.center, return_complex=True)
+        return spectra[:, None] / (window.norm() if self.normalized else 1)
+
+
+def espnet_module(name):
+    """Import from the `espnet` package, with a stand-in for torchaudio, which has no build for every torch."""
+    stand_in = types.ModuleType("torchaudio")
+    stand_in.__spec__ = importlib.machinery.ModuleSpec("torchaudio", None)
+    stand_in.transforms = types.SimpleNamespace(Spectrogram=_Spectrogram)
+    with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(action="ignore"):
+        patch.setitem(sys.modules, "torchaudio", stand_in)
+        return pytest.importorskip(f"espnet2.{name}", reason="see tests/oracle-requirements.txt")
+
+
+def espnet_params(kind):
+    # Only ESPnet's DAC can have codebooks of a width other than 512 without projections.
+    params = {"hidden_dim": 8, "codebook_dim": 8} if kind == "dac" else {"hidden_dim": 512}
+    return params | {
+        "encdec_n_filters": 2,
+        "encdec_n_residual_layers": 3,
+        "encdec_activation": "Snake" if kind == "dac" else "ELU",
+        "quantizer_n_q": 4,
+        "quantizer_bins": 32,
+        "quantizer_target_bandwidth": [2.0, 32.0],
+    }
+
+
+@torch.no_grad()
+def espnet_generator(kind):
+    torch.manual_seed(0)
+    module = espnet_module("gan_codec.dac.dac" if kind == "dac" else "gan_codec.soundstream.soundstream")
+    generator_class = module.DACGenerator if kind == "dac" else module.SoundStreamGenerator
+    with warnings.catch_warnings(action="ignore"):
+        generator = enliven(generator_class(**espnet_params(kind))).eval()
+    codebooks = [layer._codebook for layer in generator.quantizer.vq.layers]
+    fill_codebooks([codebook.embed for codebook in codebooks], generator.encoder(speech(48_000)[None, None])[0].T)
+    for codebook in codebooks:
+        codebook.inited.fill_(1)
+        codebook.cluster_size.fill_(0.59)  # The mean count of the published recipe.
+    return generator
+
+
+def espnet_discriminator(kind):
+    torch.manual_seed(0)
+    module = espnet_module(f"gan_codec.{kind}.{kind}")
+    with warnings.catch_warnings(action="ignore"):
+        if kind != "encodec":
+            return module.DACDiscriminator() if kind == "dac" else module.SoundStreamDiscriminator()
+        sizes = [1024, 2048, 512, 256, 128]
+        return module.EncodecDiscriminator(
+            {"filters": 32, "n_ffts": sizes, "win_lengths": sizes, "hop_lengths": [size // 4 for size in sizes]}
+            | {"activation_params": {"negative_slope": 0.3}}
+        )
+
+
+def pack_espnet(folder, kind, state, discriminator=None, **params):
+    """Write a generator's state dict as ESPnet packs a model."""
+    (folder / "exp/run").mkdir(parents=True)
+    stored = {f"codec.generator.{name}": tensor for name, tensor in state.items()}
+    others = discriminator.state_dict() if discriminator else {"old.weight": torch.ones(1)}
+    stored |= {f"codec.discriminator.{name}": tensor for name, tensor in others.items()}
+    torch.save(stored | {"codec.mel_loss.mel_loss.0.melmat": torch.ones(1)}, folder / "exp/run/120epoch.pth")
+    codec = {
+        "sampling_rate": 24_000,
+        "generator_params": espnet_params(kind) | params,
+        "discriminator_params": {"scales": 3},
+    }
+    (folder / "exp/run/config.yaml").write_text(yaml.safe_dump({"codec": kind, "codec_conf": codec}))
+    meta = {"files": {"model_file": "exp/run/120epoch.pth"}, "yaml_files": {"train_config": "exp/run/config.yaml"}}
+    (folder / "meta.yaml").write_text(yaml.safe_dump(meta))
+    (folder / "README.md").write_text("---\nlicense: cc-by-4.0\n---\n")
+    return folder
+
+
+def pack_authors(folder, state, base):
+    """Write a generator's state dict as the authors' ESPnet3 recipe packs a fine-tuned model."""
+    folder.mkdir()
+    renamed = {name.replace("quantizer.vq.", "quantizer.rvq.vq.rvq."): tensor for name, tensor in state.items()}
+    stored = {f"model.codec.generator.{name}": tensor for name, tensor in copy.deepcopy(renamed).items()}
+    torch.save({"epoch": 3, "state_dict": stored}, folder / "last.ckpt")
+    (folder / "lace_model.yaml").write_text(yaml.safe_dump({"model": {"pretrained_model_tag": str(base)}}))
+    (folder / "meta.yaml").write_text(yaml.safe_dump({"files": {"model_file": "last.ckpt"}}))
+    return folder
