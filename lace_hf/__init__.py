@@ -1,0 +1,68 @@
+"""LACE for transformers. Importing the package registers its classes with the Auto classes."""
+
+from transformers import (
+    AutoConfig,
+    AutoFeatureExtractor,
+    AutoModel,
+    AutoModelForAudioTokenization,
+    AutoModelForCausalLM,
+    AutoModelForTextToWaveform,
+    AutoProcessor,
+    AutoTokenizer,
+)
+
+from .bundled import MINI_CODEC
+from .codec.calibration import calibrate_threshold
+from .codec.configuration_lace_codec import LaceCodecConfig
+from .codec.feature_extraction_lace import LaceFeatureExtractor
+from .codec.files import decode_file, describe_file, encode_file
+from .codec.loading import load_codec
+from .codec.modeling_lace_codec import LaceCodecModel
+from .codec.tokens import LaceTokens, expand_codes, union_align
+from .quantization.functional import quantize
+from .tts.configuration_lace_tts import LaceTTSConfig
+from .tts.generation_lace_tts import LaceGenerationMixin
+from .tts.loading import load_tts
+from .tts.modeling_lace_tts import LaceTTSForCausalLM
+from .tts.processing_lace_tts import LaceTTSProcessor
+from .tts.sampling import PAPER_SAMPLING
+from .tts.speaking import speak
+from .tts.tokenization_lace import LacePhonemeTokenizer
+
+__version__ = "0.1.0"
+
+AutoConfig.register(LaceCodecConfig.model_type, LaceCodecConfig)
+AutoModel.register(LaceCodecConfig, LaceCodecModel)
+AutoModelForAudioTokenization.register(LaceCodecConfig, LaceCodecModel)
+AutoFeatureExtractor.register(LaceCodecConfig, LaceFeatureExtractor)
+
+AutoConfig.register(LaceTTSConfig.model_type, LaceTTSConfig)
+AutoModel.register(LaceTTSConfig, LaceTTSForCausalLM)
+AutoModelForCausalLM.register(LaceTTSConfig, LaceTTSForCausalLM)
+AutoModelForTextToWaveform.register(LaceTTSConfig, LaceTTSForCausalLM)
+AutoProcessor.register(LaceTTSConfig, LaceTTSProcessor)
+AutoTokenizer.register(LaceTTSConfig, LacePhonemeTokenizer)
+
+__all__ = [
+    "MINI_CODEC",
+    "PAPER_SAMPLING",
+    "LaceCodecConfig",
+    "LaceCodecModel",
+    "LaceFeatureExtractor",
+    "LaceGenerationMixin",
+    "LacePhonemeTokenizer",
+    "LaceTTSConfig",
+    "LaceTTSForCausalLM",
+    "LaceTTSProcessor",
+    "LaceTokens",
+    "calibrate_threshold",
+    "decode_file",
+    "describe_file",
+    "encode_file",
+    "expand_codes",
+    "load_codec",
+    "load_tts",
+    "quantize",
+    "speak",
+    "union_align",
+]

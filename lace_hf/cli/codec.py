@@ -1,0 +1,106 @@
+"""`lace encode`, `decode`, `info` and `demo`."""
+
+import json
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+from typing import Any
+
+import soundfile
+
+from ..atomic import atomic_file, check_free
+from ..bundled import DEFAULT_CODEC, DEMO_CLIP
+from ..codec.files import decode_file, describe_file, encode_file
+from ..codec.loading import load_codec, load_codec_of
+from .options import Action, add_codec_options, add_device, add_force, add_model, codec_options
+
+
+def encode(parser: ArgumentParser) -> Action:
+    """Compress an audio file into a .lace file."""
+    parser.add_argument("input", type=Path, help="a WAV, FLAC, MP3, Ogg or other audio file")
+    parser.add_argument("output", type=Path, help="the .lace file")
+    add_model(parser)
+    add_force(parser)
+    add_device(parser)
+    add_codec_options(parser)
+
+    def run(arguments: Namespace) -> None:
+        check_free(arguments.output, arguments.force)
+        codec = load_codec(arguments.model).to(arguments.device)
+        encode_file(arguments.input, arguments.output, codec, arguments.force, **codec_options(arguments, codec.config))
+        facts = describe_file(arguments.output)
+        print(f"{arguments.output}: {facts['seconds']:.2f} s in {facts['bytes']:,} bytes, {_kbps(facts['bitrate'])}")
+
+    return run
+
+
+def decode(parser: ArgumentParser) -> Action:
+    """Decode a .lace file into an audio file."""
+    parser.add_argument("input", type=Path, help="the .lace file")
+    parser.add_argument("output", type=Path, help="the audio file; its suffix chooses the format")
+    parser.add_argument("--model", help="a folder or a Hub id (default: the model that the file names)")
+    add_force(parser)
+    add_device(parser)
+
+    def run(arguments: Namespace) -> None:
+        check_free(arguments.output, arguments.force)
+        codec = load_codec(arguments.model) if arguments.model else load_codec_of(arguments.input)
+        decode_file(arguments.input, arguments.output, codec.to(arguments.device), arguments.force)
+
+    return run
+
+
+def info(parser: ArgumentParser) -> Action:
+    """Check a .lace file and say what it holds."""
+    parser.add_argument("input", type=Path, help="the .lace file")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+    def run(arguments: Namespace) -> None:
+        facts = describe_file(arguments.input)
+        print(json.dumps(facts, indent=2) if arguments.json else _summary(facts))
+
+    return run
+
+
+def demo(parser: ArgumentParser) -> Action:
+    """Compress and decode a short clip of synthetic speech with the bundled model."""
+    parser.add_argument(
+        "folder", type=Path, nargs="?", default="lace-demo", help="for the files (default: %(default)s)"
+    )
+    add_force(parser)
+    add_codec_options(parser)
+
+    def run(arguments: Namespace) -> None:
+        codec = load_codec(DEFAULT_CODEC)
+        options = codec_options(arguments, codec.config)
+        codec.config.options(**options)
+        arguments.folder.mkdir(parents=True, exist_ok=True)
+        paths = original, packed, decoded = [arguments.folder / n for n in ("original.wav", "demo.lace", "decoded.wav")]
+        for path in paths:
+            check_free(path, arguments.force)
+        with atomic_file(original, arguments.force) as partial:
+            soundfile.write(partial, *soundfile.read(DEMO_CLIP, dtype="int16"))
+        encode_file(original, packed, codec, arguments.force, **options)
+        decode_file(packed, decoded, codec, arguments.force)
+        print("The clip is synthetic speech: Piper's public-domain LJ Speech voice.\n")
+        print(_summary(describe_file(packed)) + "\n")
+        for path in paths:
+            print(f"{path.stat().st_size:>9,} bytes  {path}")
+
+    return run
+
+
+def _summary(facts: dict[str, Any]) -> str:
+    channels = "mono" if facts["channels"] == 1 else f"{facts['channels']} channels"
+    boundaries = "each with its own segments" if facts["layerwise"] else "with shared segments"
+    rows = {
+        "audio": f"{facts['seconds']:.2f} s, {facts['sampling_rate']} Hz, {channels}, {facts['num_samples']} samples",
+        "model": f"{facts['model'] or 'a local model'} (fingerprint {facts['fingerprint']})",
+        "layers": f"{facts['num_quantizers']}, {boundaries} of up to {facts['max_duration']} frames",
+        "frame rate": f"{facts['segment_rate']:.1f} segments/s per layer, from {facts['frame_rate']:.4g} frames/s",
+        "bitrate": f"{_kbps(facts['bitrate'])} of tokens, {_kbps(facts['file_bitrate'])} as a file",
+    }
+    return "\n".join(f"{name:<12}{value}" for name, value in rows.items())
+
+
+def _kbps(bits_per_second: float) -> str:
+    return f"{bits_per_second / 1000:.2f} kbps"

@@ -1,0 +1,42 @@
+"""The entry point of the `lace` command."""
+
+import argparse
+import difflib
+import signal
+import sys
+
+from transformers.utils import logging
+
+from .. import __version__
+from .codec import decode, demo, encode, info
+from .convert import convert
+from .errors import one_line_errors
+from .evaluate import evaluate, plot, reproduce
+from .tts import speak, tokenize
+
+COMMANDS = [demo, encode, decode, info, plot, convert, evaluate, reproduce, tokenize, speak]
+
+
+def run(argv: list[str]) -> None:
+    """Run the command that `argv` gives, without the program's name."""
+    parser = argparse.ArgumentParser(prog="lace", description="Compress, tokenize and synthesize speech with LACE.")
+    parser.add_argument("--version", action="version", version=f"lace-hf {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for command in COMMANDS:
+        own = commands.add_parser(command.__name__, help=command.__doc__, description=command.__doc__)
+        own.set_defaults(action=command(own), parser=own)
+    arguments, unknown = parser.parse_known_args(argv)
+    if unknown:
+        flags = [word.strip("[],") for word in arguments.parser.format_help().split() if word.lstrip("[")[:2] == "--"]
+        close = difflib.get_close_matches(unknown[0].partition("=")[0], flags, n=1)
+        arguments.parser.error(f"unknown argument {unknown[0]}" + (f". Did you mean {close[0]}?" if close else ""))
+    with one_line_errors("lace"):
+        arguments.action(arguments)
+
+
+def main() -> None:
+    """Run the command line of this process."""
+    logging.disable_progress_bar()
+    # An exception, unlike the default end, lets a command remove its partial output.
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    run(sys.argv[1:])

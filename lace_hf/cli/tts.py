@@ -1,0 +1,70 @@
+"""`lace tokenize` and `lace speak`."""
+
+import sys
+from argparse import ArgumentParser, BooleanOptionalAction, Namespace
+from pathlib import Path
+
+from ..atomic import atomic_file, check_free
+from ..codec.loading import load_codec
+from ..data.audio import create_audio, read_mono
+from ..tts import speaking
+from ..tts.loading import load_tts
+from .options import Action, add_codec_options, add_device, add_force, add_model, codec_options
+
+# The paper's best setting for TTS. With no anchor, the union of the layers' boundaries is nearly every frame.
+_TTS_RATE = 0.7
+_TTS_ANCHOR = 2
+
+
+def tokenize(parser: ArgumentParser) -> Action:
+    """Turn speech into a data set of tokens. The defaults suit TTS: rate 0.7, anchor 2, aligned."""
+    parser.add_argument("data", help="a folder of audio, or LibriTTS as a folder or a Hub id")
+    parser.add_argument("folder", type=Path, help="a new folder, or that of an interrupted run")
+    parser.add_argument("--split", help="of LibriTTS (default: the paper's three training subsets)")
+    parser.add_argument("--align", action=BooleanOptionalAction, default=True, help="union-align the layers")
+    add_model(parser)
+    add_device(parser)
+    add_codec_options(parser)
+
+    def run(arguments: Namespace) -> None:
+        from ..token_sets import write_tokens
+
+        codec = load_codec(arguments.model).to(arguments.device)
+        options = codec_options(arguments, codec.config)
+        if options.get("compression_rate") is None and options.get("threshold") is None:
+            options["compression_rate"] = _TTS_RATE
+        if options.get("anchor_layer") is None and codec.config.options(**options).layerwise:
+            options["anchor_layer"] = _TTS_ANCHOR
+        write_tokens(arguments.data, arguments.folder, codec, arguments.split, arguments.align, **options)
+        print(f"Wrote {arguments.folder}")
+
+    return run
+
+
+def speak(parser: ArgumentParser) -> Action:
+    """Say a text with a TTS model, sentence by sentence and in one voice."""
+    parser.add_argument("text", help="what to say, or - to read it from standard input")
+    parser.add_argument("output", type=Path, help="the audio file; its suffix chooses the format")
+    parser.add_argument("--model", required=True, help="the folder or Hub id of a TTS model")
+    parser.add_argument("--voice", type=Path, metavar="REF", help="a clip of the voice to use, of 3 s or more")
+    parser.add_argument("--seed", type=int, help="makes the speech repeatable")
+    add_force(parser)
+    add_device(parser)
+
+    def run(arguments: Namespace) -> None:
+        check_free(arguments.output, arguments.force)
+        text = sys.stdin.buffer.read().decode("utf-8-sig") if arguments.text == "-" else arguments.text
+        model = load_tts(arguments.model).to(arguments.device)
+        rate = model.config.codec_config.sampling_rate
+        voice = read_mono(arguments.voice, rate) if arguments.voice else None
+        with atomic_file(arguments.output, arguments.force) as partial, create_audio(partial, rate, 1, 0) as audio:
+            for part in speaking.speak(model, text, voice, arguments.seed):
+                audio.write(part.audio)
+                if part.stop_reason == "length":
+                    print(
+                        f"lace: the model did not stop by itself on {part.text!r}. Try another --seed.", file=sys.stderr
+                    )
+            seconds = audio.frames / rate
+        print(f"{arguments.output}: {seconds:.2f} s of synthetic speech")
+
+    return run

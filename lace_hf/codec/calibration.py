@@ -1,0 +1,61 @@
+"""One threshold for a whole corpus, as the paper uses with the cosine and density methods."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple, Unpack
+
+import numpy as np
+import torch
+
+from ..quantization.options import Overrides
+from ..quantization.residual import quantize_layers
+from .modeling_lace_codec import LaceCodecModel
+
+_TOLERANCE = 0.001
+_MAX_ROUNDS = 30
+
+
+class Calibration(NamedTuple):
+    """A threshold, and the mean rate that it gave on the clips."""
+
+    threshold: float
+    compression_rate: float
+
+
+@torch.no_grad()
+def calibrate_threshold(
+    codec: LaceCodecModel, clips: Sequence[torch.Tensor | np.ndarray], mean_rate: float, **options: Unpack[Overrides]
+) -> Calibration:
+    """Find the threshold τ whose segments per frame, over all clips and layers, come nearest to `mean_rate`.
+
+    Args:
+        codec: The model.
+        clips: `(samples,)` floats at its sampling rate.
+        mean_rate: The compression rate wanted. Density peaks may not get down to the lowest, so check the result.
+        options: As for `encode`. The segmenter must be `"cosine"` or `"density"`.
+    """
+    if options.get("compression_rate") is not None or options.get("threshold") is not None:
+        raise ValueError("Calibration finds the threshold for mean_rate. Give no compression_rate or threshold.")
+    codec.config.options(**options | {"compression_rate": mean_rate})
+    chosen = codec.config.options(**options | {"threshold": 0.0})
+    windows = [window for clip in clips for window in codec.latent_windows(torch.as_tensor(clip)[None, None])]
+    if not windows:
+        raise ValueError("Calibration needs at least one clip.")
+    latents, lengths = torch.cat(windows), np.array([len(window) for window in windows])
+
+    def trial(threshold: float) -> Calibration:
+        result = quantize_layers(latents, lengths, codec.codebooks, replace(chosen, threshold=threshold))
+        segments = sum(int(durations.count_nonzero()) for durations in result.durations)
+        return Calibration(threshold, segments / (len(latents) * chosen.num_quantizers))
+
+    # A cosine lies in [-1, 1], and the density method subtracts up to β times a length from its similarity.
+    low, high = -1 - (chosen.segmenter == "density") * chosen.density_penalty * float(lengths.max()), 1.001
+    trials = [trial(low)]
+    while len(trials) < _MAX_ROUNDS and trials[0].compression_rate < mean_rate:
+        if abs(trials[-1].compression_rate - mean_rate) <= _TOLERANCE:
+            break
+        trials.append(trial((low + high) / 2))
+        low, high = (
+            (trials[-1].threshold, high) if trials[-1].compression_rate < mean_rate else (low, trials[-1].threshold)
+        )
+    return min(trials, key=lambda each: abs(each.compression_rate - mean_rate))

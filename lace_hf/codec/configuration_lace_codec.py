@@ -1,0 +1,150 @@
+"""The codec's configuration."""
+
+import copy
+import os
+from dataclasses import asdict, fields
+from typing import Any, Unpack
+
+from huggingface_hub.dataclasses import strict
+from transformers import PreTrainedConfig
+
+from .. import paper
+from ..auto_map import InstalledCode, auto_map, write_loader
+from ..backbones import BACKBONES, Geometry
+from ..names import check_names
+from ..quantization.bitrate import bit_width, choose_rate_and_depth
+from ..quantization.options import MAX_FRAMES, Options, Overrides
+from .feature_extraction_lace import LaceFeatureExtractor
+
+_AUTO_CLASSES = {
+    "AutoConfig": "LaceCodecConfig",
+    "AutoModel": "LaceCodecModel",
+    "AutoModelForAudioTokenization": "LaceCodecModel",
+    "AutoFeatureExtractor": "LaceFeatureExtractor",
+}
+
+
+@strict
+class LaceCodecConfig(InstalledCode, PreTrainedConfig):
+    """The architecture of a `LaceCodecModel`, and its default options.
+
+    Args:
+        backbone_type: The encoder, codebooks and decoder: a name in `lace_hf.backbones.BACKBONES`.
+        backbone_config: Keyword arguments of that backbone.
+        sampling_rate: Samples per second.
+        hop_length: Samples per frame.
+        latent_size: The width of a frame's latent.
+        num_codebooks: The layers that the model has.
+        codebook_size: Codewords per layer.
+        segmenter, compression_rate, threshold, max_duration, anchor_layer, layerwise, density_neighbors,
+            density_penalty: The defaults of the options of the same names. See `Options`.
+        num_quantizers: The layers used by default. None means all.
+        window_seconds: Longer audio is coded window by window. None codes it in one pass.
+        context_seconds: The audio that the networks see on each side of a window.
+        codebook_decay: The decay per training step of moving-average codebooks.
+        base_model: The Hub id of the model that these weights come from, if any.
+        license: The licence that these weights inherit, as the Hub spells it, if known.
+        fingerprints: Set on saving. See `LaceCodecModel.fingerprint`.
+    """
+
+    model_type = "lace_codec"
+
+    backbone_type: str = "spectral"
+    backbone_config: dict[str, Any] | None = None
+    sampling_rate: int = 24_000
+    hop_length: int = 320
+    latent_size: int = 96
+    num_codebooks: int = 32
+    codebook_size: int = 1024
+
+    segmenter: str = "joint"
+    compression_rate: float | int | list[float | int] | tuple[float | int, ...] = 0.4
+    threshold: float | int | None = None
+    max_duration: int = 4
+    anchor_layer: int | str = "all"
+    layerwise: bool = True
+    num_quantizers: int | None = None
+    density_neighbors: int = 5
+    density_penalty: float | int = 0.2
+
+    window_seconds: float | int | None = 30.0
+    context_seconds: float | int = 1.0
+    codebook_decay: float | int = 0.99
+    base_model: str | None = None
+    license: str | None = None
+    fingerprints: list[str] | None = None
+
+    def check(self) -> None:
+        """Raise a `ValueError` if the fields do not fit together."""
+        if self.backbone_type not in BACKBONES:
+            raise ValueError(f"Unknown backbone_type {self.backbone_type!r}. Choose from {', '.join(BACKBONES)}.")
+        for field in fields(Geometry):
+            if getattr(self, field.name) < 1:
+                raise ValueError(f"{field.name} must be at least 1, not {getattr(self, field.name)}.")
+        if self.window_frames is not None and not 1 <= self.window_frames <= MAX_FRAMES:
+            raise ValueError(f"window_seconds must cover 1 to {MAX_FRAMES:,} frames, not {self.window_frames:,}.")
+        if self.context_seconds < 0:
+            raise ValueError(f"context_seconds must be at least 0, not {self.context_seconds}.")
+        if not 0 <= self.codebook_decay <= 1:
+            raise ValueError(f"codebook_decay must be from 0 to 1, not {self.codebook_decay}.")
+        self.options()
+
+    @property
+    def geometry(self) -> Geometry:
+        """The sizes that the backbone is built with."""
+        return Geometry(**{field.name: getattr(self, field.name) for field in fields(Geometry)})
+
+    @property
+    def frame_rate(self) -> float:
+        """Frames per second, before any are merged."""
+        return self.sampling_rate / self.hop_length
+
+    @property
+    def window_frames(self) -> int | None:
+        """`window_seconds` in frames."""
+        return None if self.window_seconds is None else round(self.window_seconds * self.frame_rate)
+
+    @property
+    def context_frames(self) -> int:
+        """`context_seconds` in frames."""
+        return round(self.context_seconds * self.frame_rate)
+
+    def options(self, **overrides: Unpack[Overrides]) -> Options:
+        """The options of one call: this config's, under `overrides`."""
+        defaults = {field.name: getattr(self, field.name) for field in fields(Options)}
+        if self.num_quantizers is None:
+            defaults["num_quantizers"] = self.num_codebooks
+        return Options(**defaults).override(overrides, self.num_codebooks)
+
+    def options_for_bitrate(self, bitrate: float, **overrides: Unpack[Overrides]) -> Overrides:
+        """`overrides`, with a rate and depth that spend `bitrate` bits per second. Pass the result to `encode`."""
+        for name in ("compression_rate", "threshold", "num_quantizers"):
+            if overrides.get(name) is not None:
+                raise ValueError(f"A bitrate chooses the rate and the depth, so it contradicts {name}.")
+        preferred = self.options(**overrides)
+        chosen = choose_rate_and_depth(bitrate, preferred, self.frame_rate, self.codebook_size, self.num_codebooks)
+        return {**overrides, **chosen}
+
+    def untuned_options(self) -> dict[str, Any]:
+        """Defaults for a codec that was not trained with LACE: the paper's bitrate, or all layers at half rate."""
+        if self.frame_rate * self.num_codebooks * bit_width(self.codebook_size) < 2 * paper.BITRATE:
+            return {"compression_rate": 0.5}
+        return dict(self.options_for_bitrate(paper.BITRATE))
+
+    def changed(self, **changes: Any) -> "LaceCodecConfig":
+        """A copy with these fields changed. Options change as they would for a call, and unknown names are refused."""
+        check_names(changes, LaceCodecConfig.__annotations__, "config field")
+        options = {field.name: changes.pop(field.name) for field in fields(Options) if field.name in changes}
+        config = copy.deepcopy(self)
+        config.update(changes)
+        config.update(asdict(config.options(**options)))
+        config.check()
+        return config
+
+    def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
+        """Save the config with the feature extractor and the loader file, so that any saved folder is complete."""
+        self.check()
+        self.auto_map = auto_map(_AUTO_CLASSES)
+        LaceFeatureExtractor(self.sampling_rate).save_pretrained(save_directory)
+        write_loader(save_directory, *set(_AUTO_CLASSES.values()))
+        super().save_pretrained(save_directory, *args, **kwargs)

@@ -1,0 +1,91 @@
+"""Clips to a padded batch."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+from transformers import BatchFeature, SequenceFeatureExtractor, TensorType
+
+from ..auto_map import InstalledCode, auto_map
+
+
+class LaceFeatureExtractor(InstalledCode, SequenceFeatureExtractor):
+    """Checks mono clips and pads them into a batch for `LaceCodecModel`.
+
+    Args:
+        sampling_rate: The model's samples per second.
+    """
+
+    model_input_names = ["input_values", "padding_mask"]  # noqa: RUF012 (transformers' convention)
+
+    def __init__(self, sampling_rate: int = 24_000, **kwargs: Any) -> None:
+        super().__init__(**{**kwargs, "feature_size": 1, "sampling_rate": sampling_rate, "padding_value": 0.0})
+
+    def __call__(
+        self,
+        raw_audio: ArrayLike | torch.Tensor | Sequence[ArrayLike | torch.Tensor],
+        sampling_rate: int | None = None,
+        return_tensors: str | TensorType | None = None,
+        padding: bool | str = True,
+    ) -> BatchFeature:
+        """Make a batch.
+
+        Args:
+            raw_audio: One clip or a list of clips. A clip is `(samples,)` floats, with full scale at 1.
+            sampling_rate: The clips' samples per second. It must be given, and be the model's.
+            return_tensors: `"pt"` for torch tensors. The default is NumPy arrays.
+            padding: `True` or `"longest"`, as for other feature extractors. Clips are always padded to the longest.
+
+        Returns:
+            `input_values`, float32 `(batch, 1, samples)`, and `padding_mask`, `(batch, samples)` with 0 for padding.
+        """
+        if sampling_rate is None:
+            raise ValueError(f"Pass the audio's sampling_rate. This model takes {self.sampling_rate} Hz.")
+        if sampling_rate != self.sampling_rate:
+            raise ValueError(
+                f"The audio's sampling rate is {sampling_rate} Hz but this model takes {self.sampling_rate} Hz. "
+                f"Resample it first, for example with soxr.resample(audio, {sampling_rate}, {self.sampling_rate})."
+            )
+        if padding not in (True, "longest"):
+            raise ValueError(f"Clips are always padded to the longest, so padding={padding!r} is not supported.")
+
+        clips = [_mono_clip(clip, index) for index, clip in enumerate(_as_batch(raw_audio))]
+        input_values = np.zeros((len(clips), 1, max(map(len, clips))), dtype=np.float32)
+        padding_mask = np.zeros_like(input_values[:, 0], dtype=np.int32)
+        for index, clip in enumerate(clips):
+            input_values[index, 0, : len(clip)] = clip
+            padding_mask[index, : len(clip)] = 1
+        return BatchFeature({"input_values": input_values, "padding_mask": padding_mask}, tensor_type=return_tensors)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The fields that are saved, with the `auto_map` that `AutoFeatureExtractor` looks for."""
+        return {**super().to_dict(), "auto_map": auto_map({"AutoFeatureExtractor": type(self).__name__})}
+
+
+def _as_batch(raw_audio: Any) -> Sequence[Any]:
+    if isinstance(raw_audio, list | tuple):
+        return raw_audio if raw_audio and not isinstance(raw_audio[0], int | float | np.number) else [raw_audio]
+    return list(raw_audio) if np.ndim(raw_audio) == 3 and len(raw_audio) else [raw_audio]
+
+
+def _mono_clip(clip: Any, index: int) -> NDArray[np.floating]:
+    if isinstance(clip, torch.Tensor):
+        clip = (clip.float() if clip.is_floating_point() else clip).numpy(force=True)
+    samples = np.asarray(clip)
+    if samples.size == 0:
+        raise ValueError(f"Clip {index} is empty.")
+    if not np.issubdtype(samples.dtype, np.floating):
+        raise ValueError(
+            f"Clip {index} holds {samples.dtype} values, but audio must be floats with full scale at 1. "
+            "Read files with soundfile.read, and divide 16-bit samples by 32768."
+        )
+    if samples.ndim not in (1, 2) or samples.size != max(samples.shape):
+        raise ValueError(
+            f"Clip {index} has shape {samples.shape}, but a clip must be mono, (samples,). "
+            "Mix the channels down, or pass each channel or clip as an item of a list."
+        )
+    if not np.isfinite(samples).all():
+        raise ValueError(f"Clip {index} holds NaN or infinite samples.")
+    return samples.reshape(-1)

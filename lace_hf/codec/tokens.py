@@ -1,0 +1,73 @@
+"""LACE tokens, and what can be done with them without a model."""
+
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+import torch
+from transformers.utils import ModelOutput
+
+from ..quantization.functional import QuantizerOutput
+from ..segmentation.durations import align, expand, stack_padded
+
+
+@dataclass
+class LaceTokens(ModelOutput):
+    """The output of `LaceCodecModel.encode`, and the keyword arguments of `decode`.
+
+    Attributes:
+        audio_codes: `(batch, layers, segments)` int64.
+        durations: `(batch, layers, segments)` int64, in frames. A duration of 0 is padding.
+        audio_lengths: `(batch,)` int64, in samples.
+    """
+
+    audio_codes: torch.Tensor
+    durations: torch.Tensor = None  # type: ignore[assignment]
+    audio_lengths: torch.Tensor = None  # type: ignore[assignment]
+
+
+Tokens = TypeVar("Tokens", LaceTokens, QuantizerOutput)
+
+
+def expand_codes(tokens: LaceTokens | QuantizerOutput) -> torch.Tensor:
+    """`(batch, layers, frames)`: one code per frame, as the backbone would hold them, then zeros."""
+    check_tokens(tokens.audio_codes, tokens.durations)
+    return expand(tokens.audio_codes, tokens.durations)
+
+
+def union_align(tokens: Tokens) -> Tokens:
+    """Put every layer on the union of all layers' boundaries. The result decodes to the same audio."""
+    check_tokens(tokens.audio_codes, tokens.durations)
+    items = [align(*item) for item in zip(tokens.audio_codes, tokens.durations, strict=True)]
+    codes, durations = (stack_padded(list(rows)) for rows in zip(*items, strict=True))
+    return replace(tokens, audio_codes=codes, durations=durations)
+
+
+def concatenate(codes: list[torch.Tensor], durations: list[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
+    """Join consecutive `(layers, segments)` pieces of one item, moving all padding to the end."""
+    all_codes, all_durations = torch.cat(codes, -1), torch.cat(durations, -1)
+    is_real = all_durations > 0
+    counts = is_real.sum(-1).tolist()
+    return stack_padded(list(all_codes[is_real].split(counts))), stack_padded(
+        list(all_durations[is_real].split(counts))
+    )
+
+
+def check_tokens(audio_codes: torch.Tensor, durations: torch.Tensor) -> None:
+    """Raise a `ValueError` unless these are the codes and durations of a batch."""
+    if not isinstance(audio_codes, torch.Tensor) or not isinstance(durations, torch.Tensor):
+        raise ValueError("audio_codes and durations are both required, as torch tensors.")
+    if audio_codes.ndim != 3 or audio_codes.shape != durations.shape or audio_codes.numel() == 0:
+        raise ValueError(
+            "audio_codes and durations must both have shape (batch, layers, segments) and not be empty, "
+            f"not {tuple(audio_codes.shape)} and {tuple(durations.shape)}."
+        )
+    if audio_codes.is_floating_point() or durations.is_floating_point():
+        raise ValueError("audio_codes and durations must be integers.")
+    if (durations < 0).any():
+        raise ValueError("durations must not be negative.")
+    for index, frames in enumerate(durations.sum(-1).tolist()):
+        if min(frames) != max(frames) or not frames[0]:
+            raise ValueError(
+                f"The durations of item {index} must sum to the same positive number of frames in every layer, "
+                f"but the sums range from {min(frames)} to {max(frames)}."
+            )

@@ -1,0 +1,75 @@
+"""Reading, writing and resampling audio."""
+
+import io
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import soundfile
+import soxr
+from numpy.typing import NDArray
+
+Samples = NDArray[np.float32]
+AudioSource = str | os.PathLike[str] | Mapping[str, Any]
+"""A path, or a cell of a `datasets` column of `Audio(decode=False)`."""
+
+AUDIO_SUFFIXES = (".aif", ".aiff", ".flac", ".mp3", ".ogg", ".opus", ".wav")
+
+
+@contextmanager
+def open_audio(source: AudioSource) -> Iterator[soundfile.SoundFile]:
+    """Open audio for reading. A failure to open or read it is a `ValueError` that names it."""
+    name, content = (source["path"], source["bytes"]) if isinstance(source, Mapping) else (source, None)
+    with Path(name).open("rb") if content is None else io.BytesIO(content) as stream:
+        try:
+            with soundfile.SoundFile(stream) as audio:
+                yield audio
+        except soundfile.LibsndfileError as error:
+            raise ValueError(f"Cannot read {name} as audio: {error.error_string}") from error
+
+
+def read_mono(source: AudioSource, sampling_rate: int) -> Samples:
+    """`(samples,)` at `sampling_rate`, with the channels mixed down."""
+    with open_audio(source) as audio:
+        return soxr.resample(audio.read(dtype="float32", always_2d=True).mean(1), audio.samplerate, sampling_rate)
+
+
+def resampled_length(num_samples: int, from_rate: int, to_rate: int) -> int:
+    """Rounded up, so that there and back never gives fewer samples than there were."""
+    return -(-num_samples * to_rate // from_rate)
+
+
+def resample_stream(chunks: Iterable[Samples], from_rate: int, to_rate: int, channels: int) -> Iterator[Samples]:
+    """Resample `(samples, channels)` chunks. The output has `resampled_length` samples in all."""
+    if from_rate == to_rate:
+        yield from chunks
+        return
+    resampler = soxr.ResampleStream(from_rate, to_rate, channels)
+    taken = given = 0
+    for chunk in chunks:
+        resampled = resampler.resample_chunk(np.ascontiguousarray(chunk))
+        taken, given = taken + len(chunk), given + len(resampled)
+        yield resampled
+    # soxr rounds its length to the nearest sample, so one output sample's worth of silence makes sure of enough.
+    silence = np.zeros((resampled_length(1, to_rate, from_rate), channels), dtype=np.float32)
+    yield resampler.resample_chunk(silence, last=True)[: resampled_length(taken, from_rate, to_rate) - given]
+
+
+@contextmanager
+def create_audio(path: Path, sampling_rate: int, channels: int, num_samples: int) -> Iterator[soundfile.SoundFile]:
+    """Open a file for `num_samples` per channel, in the format of its suffix. WAV and FLAC get 16 bits."""
+    kind = path.suffix[1:].upper()
+    if kind not in soundfile.available_formats() or kind == "RAW":
+        raise ValueError(f"Cannot tell an audio format from the name {path.name}. End it in .wav, .flac, .ogg or .mp3.")
+    if kind == "WAV" and 2 * channels * num_samples > 2**32 - 1024:
+        raise ValueError(f"{path.name} would pass the 4 GB that a WAV file can hold. End it in .flac.")
+    try:
+        with soundfile.SoundFile(path, "w", sampling_rate, channels) as audio:
+            yield audio
+    except soundfile.LibsndfileError as error:
+        raise ValueError(
+            f"Cannot write {path.name} with {channels} channels at {sampling_rate} Hz: {error.error_string}"
+        ) from error

@@ -1,0 +1,166 @@
+"""LibriTTS and other speech, as a `datasets` set."""
+
+import csv
+import glob
+import os
+from pathlib import Path
+from typing import TypeAlias
+
+from huggingface_hub import list_repo_files
+
+from ..extras import needs_extra
+from .audio import AUDIO_SUFFIXES
+
+with needs_extra("train"):
+    import datasets
+
+LIBRITTS = "mythicinfinity/libritts"
+PAPER_SPLITS = {
+    "train": "train.clean.100+train.clean.360+train.other.500",
+    "validation": "dev.clean",
+    "test": "test.clean",
+}
+COLUMNS = ["audio", "id", "speaker_id", "text_normalized"]
+
+_SUBSETS = (
+    "train-clean-100",
+    "train-clean-360",
+    "train-other-500",
+    "dev-clean",
+    "dev-other",
+    "test-clean",
+    "test-other",
+)
+
+Speech: TypeAlias = datasets.Dataset | datasets.IterableDataset
+_Row = dict[str, str]
+
+
+def load_speech(source: str | os.PathLike[str] = LIBRITTS, split: str | None = None, streaming: bool = False) -> Speech:
+    """Load speech with the columns `audio`, `id`, `speaker_id` and `text_normalized`.
+
+    The audio is not decoded: give a cell to `read_mono` or `open_audio`.
+
+    Args:
+        source: A Hub id or a folder with LibriTTS as `data/<split>/*.parquet`; a folder as unpacked from OpenSLR; or
+            any folder of audio. The last may have a `metadata.csv` with `file_name` and any of the other columns.
+            Without one, a clip's speaker is the name of its folder.
+        split: For LibriTTS, subsets such as `"dev.clean+dev.other"`, or the paper's `"train"` (the default),
+            `"validation"` or `"test"`. For other audio, a subfolder.
+        streaming: Give an `IterableDataset`. From the Hub, nothing is then downloaded in advance.
+    """
+    folder = Path(source)
+    if not has_libritts_splits(source):
+        return _from_rows(_folder_rows(folder if split is None else folder / split), streaming)
+    names = PAPER_SPLITS.get(split or "train", split or "train").replace("-", ".").split("+")
+    if root := _openslr_root(folder):
+        return _from_rows([row for name in names for row in _openslr_rows(root / name.replace(".", "-"))], streaming)
+    return _from_parquet(str(source), names, streaming)
+
+
+def has_libritts_splits(source: str | os.PathLike[str]) -> bool:
+    """Whether `source` is laid out like LibriTTS, and is not a plain folder of audio."""
+    folder = Path(source)
+    if folder.is_dir():
+        return _openslr_root(folder) is not None or any(folder.glob("data/*/*.parquet"))
+    if len(folder.parts) != 2 or folder.is_absolute() or folder.parent.exists():
+        raise FileNotFoundError(f"{source} is not a folder, nor a Hub id like {LIBRITTS}.")
+    return True
+
+
+def hub_id_of(source: str | os.PathLike[str]) -> str | None:
+    """The Hub id to credit for `source`, which may be an OpenSLR folder. None for any other folder."""
+    if not Path(source).is_dir():
+        return str(source)
+    return LIBRITTS if _openslr_root(Path(source)) else None
+
+
+def _from_parquet(source: str, splits: list[str], streaming: bool) -> Speech:
+    if Path(source).is_dir():
+        root = glob.escape(str(Path(source).resolve()))
+        present = {path.parent.name for path in Path(source).glob("data/*/*.parquet")}
+    else:
+        root = f"hf://datasets/{source}"
+        present = {
+            Path(name).parent.name for name in list_repo_files(source, repo_type="dataset") if ".parquet" in name
+        }
+    # `datasets` would pass over a pattern that matches nothing.
+    if missing := [split for split in splits if split not in present]:
+        raise FileNotFoundError(f"{source} has no split {missing[0]}. It has: {', '.join(sorted(present))}.")
+    # Naming the files keeps `datasets` from fetching the other splits of a config, which are tens of gigabytes.
+    files = [f"{root}/data/{split}/*.parquet" for split in splits]
+    speech = datasets.load_dataset("parquet", data_files=files, split="train", streaming=streaming)
+    return speech.cast_column("audio", datasets.Audio(decode=False)).select_columns(COLUMNS)
+
+
+def _from_rows(rows: list[_Row], streaming: bool) -> Speech:
+    # The `audiofolder` loader of `datasets` needs torchcodec, even to leave the audio undecoded.
+    columns = {name: [row[name] for row in rows] for name in COLUMNS}
+    speech = datasets.Dataset.from_dict(columns).cast_column("audio", datasets.Audio(decode=False))
+    return speech.to_iterable_dataset(num_shards=min(len(rows), 256)) if streaming else speech
+
+
+def _openslr_root(folder: Path) -> Path | None:
+    return next((root for root in (folder, folder / "LibriTTS") if any((root / s).is_dir() for s in _SUBSETS)), None)
+
+
+def _openslr_rows(subset: Path) -> list[_Row]:
+    def text(path: Path) -> str:
+        transcript = path.with_suffix(".normalized.txt")
+        return transcript.read_text(encoding="utf-8-sig").strip() if transcript.exists() else ""
+
+    return [
+        {"audio": str(path), "id": path.stem, "speaker_id": path.parent.parent.name, "text_normalized": text(path)}
+        for path in _audio_files(subset)
+    ]
+
+
+def _folder_rows(folder: Path) -> list[_Row]:
+    folder = folder.resolve()
+    table = folder / "metadata.csv"
+    entries = _table_entries(table) if table.exists() else [(path, {}) for path in _audio_files(folder)]
+    return [
+        {
+            "audio": str(path),
+            "id": entry.get("id") or Path(os.path.relpath(path, folder)).with_suffix("").as_posix(),
+            "speaker_id": entry.get("speaker_id") or path.parent.name,
+            "text_normalized": entry.get("text_normalized") or entry.get("text") or "",
+        }
+        for path, entry in entries
+    ]
+
+
+def _table_entries(table: Path) -> list[tuple[Path, _Row]]:
+    try:
+        with table.open(encoding="utf-8-sig", newline="") as stream:
+            lines = [
+                (line, [cell.strip() for cell in cells])
+                for line, cells in enumerate(csv.reader(stream, strict=True), 1)
+            ]
+    except (UnicodeDecodeError, csv.Error) as error:
+        raise ValueError(f"Cannot read {table}: {error}. Save it as comma-separated UTF-8.") from error
+    lines = [(line, cells) for line, cells in lines if any(cells)]
+    header = [name.lower() for name in lines[0][1]] if lines else []
+    if "file_name" not in header or len(lines) < 2:
+        raise ValueError(f"{table} must be comma-separated, with a header that has file_name and then a row per clip.")
+    entries = []
+    for line, cells in lines[1:]:
+        if any(cells[len(header) :]):
+            raise ValueError(f"{table}, row {line}: more cells than columns. Put text with commas in double quotes.")
+        entry = dict(zip(header, cells, strict=False))
+        path = table.parent / entry.get("file_name", "").replace("\\", "/")
+        if not path.is_file():
+            raise FileNotFoundError(f"{table}, row {line}: there is no file {path}.")
+        entries.append((path, entry))
+    return entries
+
+
+def _audio_files(folder: Path) -> list[Path]:
+    if not folder.is_dir():
+        raise FileNotFoundError(f"There is no folder {folder}.")
+    found = (path for path in folder.resolve().rglob("*") if path.suffix.lower() in AUDIO_SUFFIXES)
+    # Archives made on macOS hold a "._name" beside each file, which is not audio.
+    files = sorted(path for path in found if not path.name.startswith("."))
+    if not files:
+        raise FileNotFoundError(f"{folder} holds no audio files ({', '.join(AUDIO_SUFFIXES)}).")
+    return files

@@ -1,0 +1,63 @@
+import pytest
+import soundfile
+from hypothesis import settings
+from transformers import AutoModel
+
+import lace_hf
+
+from .corpora import write_openslr, write_parquet
+from .helpers import TINY, speech, tiny_codec, tiny_tts
+
+# Seeded, and with no deadline: the first example compiles the kernels.
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def mini():
+    return AutoModel.from_pretrained(lace_hf.MINI_CODEC)
+
+
+@pytest.fixture(scope="session")
+def tiny():
+    return tiny_codec()
+
+
+@pytest.fixture(scope="session", params=TINY)
+def codec(request):
+    """A tiny codec on each backbone in turn."""
+    return tiny_codec(request.param)
+
+
+@pytest.fixture
+def wav(tmp_path):
+    """One second of speech in a file."""
+    soundfile.write(tmp_path / "speech.wav", speech(), 24_000)
+    return tmp_path / "speech.wav"
+
+
+@pytest.fixture(scope="session")
+def openslr(tmp_path_factory):
+    return write_openslr(tmp_path_factory.mktemp("openslr"))
+
+
+@pytest.fixture(scope="session")
+def parquet(tmp_path_factory):
+    return write_parquet(tmp_path_factory.mktemp("parquet"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _datasets_cache(tmp_path_factory):
+    """Keeps the tests' data sets out of the user's cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        folder = tmp_path_factory.mktemp("datasets")
+        patch.setenv("HF_DATASETS_CACHE", str(folder))
+        patch.setattr("datasets.config.HF_DATASETS_CACHE", folder)
+        # `datasets` sleeps for 5 s after each pass over a parquet stream, and a pass here is a few clips.
+        patch.setattr("datasets.config.SLEEP_TIME_ON_THREADS_SHUTDOWN", 0, raising=False)
+        yield
+
+
+@pytest.fixture(scope="session")
+def tts():
+    return tiny_tts()

@@ -1,0 +1,49 @@
+"""Small corpora with the layouts of the real ones."""
+
+import io
+import json
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import soundfile
+
+from .helpers import speech
+
+SUBSETS = ["train-clean-100", "train-clean-360", "train-other-500", "dev-clean", "test-clean"]
+
+
+def utterances(subset):
+    """`(id, speaker, samples)` of four clips."""
+    speaker = str(10 + SUBSETS.index(subset))
+    return [(f"{speaker}_7_000001_00000{n}", speaker, speech(20_000, 9000 * (int(speaker) + 3 * n))) for n in range(4)]
+
+
+def write_openslr(folder):
+    for subset in SUBSETS:
+        for name, speaker, samples in utterances(subset):
+            chapter = folder / "LibriTTS" / subset / speaker / "7"
+            chapter.mkdir(parents=True, exist_ok=True)
+            soundfile.write(chapter / f"{name}.wav", samples, 24_000)
+            (chapter / f"{name}.normalized.txt").write_text(f"“Text” of {name}.", encoding="utf-8")
+    return folder
+
+
+def write_parquet(folder):
+    text = {"dtype": "string", "_type": "Value"}
+    strings = ["text_normalized", "text_original", "speaker_id", "path", "chapter_id", "id"]
+    features = {"audio": {"sampling_rate": 24_000, "_type": "Audio"}} | dict.fromkeys(strings, text)
+    for subset in SUBSETS:
+        rows, split = [], subset.replace("-", ".")
+        for name, speaker, samples in utterances(subset):
+            soundfile.write(content := io.BytesIO(), samples, 24_000, format="WAV")
+            values = [f"“Text” of {name}.", "", speaker, f"/elsewhere/{name}.wav", "7", name]
+            rows.append(
+                {"audio": {"bytes": content.getvalue(), "path": f"{name}.wav"}}
+                | dict(zip(strings, values, strict=True))
+            )
+        table = pa.Table.from_pylist(rows).replace_schema_metadata(
+            {"huggingface": json.dumps({"info": {"features": features}})}
+        )
+        (folder / "data" / split).mkdir(parents=True)
+        pq.write_table(table, folder / "data" / split / f"{split}-00000-of-00001.parquet")
+    return folder

@@ -1,0 +1,94 @@
+"""Tiny models and test signals."""
+
+import functools
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import soundfile
+import torch
+
+from lace_hf import LaceCodecConfig, LaceCodecModel, LaceTTSForCausalLM
+from lace_hf.bundled import DEMO_CLIP
+
+ROOT = Path(__file__).parents[1]
+HOP = 320
+TINY = {
+    "spectral": {
+        "backbone_config": {"hidden_size": 16, "intermediate_size": 16, "encoder_layers": 1, "decoder_layers": 1}
+        | {"phase_iterations": 2},
+        "latent_size": 8,
+    },
+    "dac": {"backbone_config": {"encoder_hidden_size": 2, "decoder_hidden_size": 32, "codebook_dim": 4}}
+    | {"latent_size": 32},
+    "seanet": {"backbone_config": {"num_filters": 2, "num_lstm_layers": 1, "use_causal_conv": False}, "latent_size": 8},
+}
+
+
+@functools.cache
+def _demo():
+    return torch.from_numpy(soundfile.read(DEMO_CLIP, dtype="float32")[0])
+
+
+def speech(samples=24_000, start=6_000):
+    """`(samples,)` of the bundled synthetic clip, repeated if need be."""
+    return _demo().roll(-start).repeat(samples // len(_demo()) + 1)[:samples].clone()
+
+
+@torch.no_grad()
+def enliven(module):
+    """Give weights that keep a signal's size. The default ones fade it out, so that all frames look alike."""
+    for name, parameter in module.named_parameters():
+        if "bias" in name:
+            parameter.normal_(std=0.01)
+        elif name.endswith(("original0", "weight_g")):
+            parameter.uniform_(0.8, 1.1)
+        elif name.endswith("alpha"):
+            parameter.uniform_(0.5, 1.5)
+        elif parameter.ndim > 1 and "lstm" not in name:
+            parameter.normal_(std=0.7 * parameter[0].numel() ** -0.5)
+    return module
+
+
+@torch.no_grad()
+def fill_codebooks(embeds, latents):
+    """Fill nearest-neighbour codebooks from `(frames, dim)` latents, so that many different codes get picked."""
+    residual = latents
+    for embed in embeds:
+        centred = residual - residual.mean(0)
+        embed.copy_(residual.mean(0) + 0.5 * centred[torch.randint(len(latents), (len(embed),))])
+        embed += 0.1 * centred.std() * torch.randn_like(embed)
+        residual = residual - embed[torch.cdist(residual, embed).argmin(-1)]
+
+
+@torch.no_grad()
+def tiny_codec(backbone="spectral", seed=0, **fields):
+    """A codec with 4 layers of 32 codewords, whose random weights are not degenerate."""
+    torch.manual_seed(seed)
+    fields = {"num_codebooks": 4, "codebook_size": 32, **TINY[backbone], **fields}
+    codec = enliven(LaceCodecModel(LaceCodecConfig(backbone_type=backbone, **fields))).eval()
+    if backbone != "dac":
+        fill_codebooks([layer.embed for layer in codec.codebooks], codec.backbone.encode(speech(48_000)[None])[0])
+        for layer in codec.codebooks:
+            layer.usage.fill_(1)
+    return codec
+
+
+def run_python(*arguments, check=True, cwd=ROOT, **environment):
+    """Run a new interpreter, and return the finished process."""
+    command = [sys.executable, *map(str, arguments)]
+    result = subprocess.run(command, capture_output=True, text=True, cwd=cwd, env=os.environ | environment, timeout=400)
+    assert not check or result.returncode == 0, result.stderr[-4000:]
+    return result
+
+
+def tiny_tts(layers=4, seed=0, **fields):
+    """A TTS model with random weights, large enough that its logits depend on all of its input."""
+    codec = tiny_codec(num_codebooks=layers, compression_rate=0.7, anchor_layer=2)
+    torch.manual_seed(seed)
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
+    model = LaceTTSForCausalLM.from_codec(codec, **sizes | fields)
+    for part in (model.decoder.layers, model.code_heads, model.duration_head):
+        enliven(part)
+    return model.eval()

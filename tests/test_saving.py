@@ -1,0 +1,87 @@
+import copy
+import json
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoFeatureExtractor, AutoModel, AutoModelForAudioTokenization
+
+from lace_hf import LaceCodecConfig, LaceCodecModel, LaceFeatureExtractor, load_codec
+
+from .helpers import run_python, speech, tiny_codec
+
+
+def test_a_saved_model_loads_whole_through_the_auto_classes(codec, tmp_path):
+    codec.save_pretrained(tmp_path)
+    loaded, report = AutoModel.from_pretrained(tmp_path, output_loading_info=True)
+    assert not any(report.values())
+    assert type(loaded) is type(AutoModelForAudioTokenization.from_pretrained(tmp_path)) is LaceCodecModel
+    assert type(AutoConfig.from_pretrained(tmp_path)) is LaceCodecConfig
+    assert type(AutoFeatureExtractor.from_pretrained(tmp_path)) is LaceFeatureExtractor
+    audio = speech(5000)[None, None]
+    assert torch.equal(loaded(audio).audio_values, codec(audio).audio_values)
+
+
+def test_options_can_be_set_and_are_checked_on_loading(tiny, tmp_path):
+    tiny.save_pretrained(tmp_path)
+    assert AutoModel.from_pretrained(tmp_path, num_quantizers=2).encode(speech()[None, None]).durations.shape[1] == 2
+    with pytest.raises(ValueError, match="at most 1"):
+        AutoModel.from_pretrained(tmp_path, compression_rate=5.0)
+
+
+def test_a_folder_loads_in_a_new_process_with_no_import_and_again_after_saving(tiny, tmp_path):
+    tiny.save_pretrained(tmp_path / "0")
+    script = """
+import sys
+from transformers import AutoFeatureExtractor, AutoModel
+loaders = [AutoModel, AutoFeatureExtractor][:: int(sys.argv[3])]
+loaded = [loader.from_pretrained(sys.argv[1], trust_remote_code=True) for loader in loaders]
+for part in loaded:
+    part.save_pretrained(sys.argv[2])
+    print(type(part).__module__.split(".")[0], getattr(part, "fingerprint", str)())
+"""
+    for step, order in enumerate([1, -1]):
+        folders = tmp_path / str(step), tmp_path / str(step + 1)
+        printed = run_python("-c", script, *folders, order, cwd=tmp_path, HF_HOME=str(tmp_path / "home")).stdout
+        assert sorted(printed.split()) == sorted(["lace_hf", "lace_hf", tiny.fingerprint()])
+    files = [{path.name: path.read_bytes() for path in (tmp_path / name).iterdir()} for name in "02"]
+    assert files[0] == files[1]
+
+
+def test_without_the_package_the_loader_says_how_to_get_it(tiny, tmp_path):
+    tiny.save_pretrained(tmp_path)
+    result = run_python("-S", "-E", tmp_path / "lace_auto.py", check=False)
+    assert "not on PyPI" in result.stderr
+
+
+def test_load_codec_is_strict_and_reads_only_our_fields(tiny, tmp_path):
+    tiny.save_pretrained(tmp_path)
+    settings = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "lace_auto.py").write_text("raise SystemExit('this must never run')")
+    (tmp_path / "config.json").write_text(json.dumps(settings | {"attn_implementation": "someone/kernel"}))
+    assert load_codec(tmp_path).fingerprint() == tiny.fingerprint()
+    (tmp_path / "config.json").write_text(json.dumps(settings | {"num_codebooks": 5}))
+    with pytest.raises(ValueError, match="2 missing"):
+        load_codec(tmp_path)
+
+
+class TestFingerprint:
+    @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
+    def test_it_survives_any_dtype_and_another_save(self, codec, tmp_path, dtype):
+        expected = codec.fingerprint()
+        codec.save_pretrained(tmp_path / "a")
+        loaded = AutoModel.from_pretrained(tmp_path / "a", dtype=dtype)
+        loaded.save_pretrained(tmp_path / "b")
+        assert loaded.fingerprint() == copy.deepcopy(codec).to(dtype).fingerprint() == expected
+        assert AutoModel.from_pretrained(tmp_path / "b", dtype=torch.bfloat16).fingerprint() == expected
+
+    @torch.no_grad()
+    def test_it_covers_the_codebooks_and_decoder_but_not_the_encoder(self):
+        codec = tiny_codec()
+        codec.record_fingerprint()
+        first = codec.fingerprint()
+        codec.backbone.encoder[0].weight += 1
+        assert codec.fingerprint() == first
+        codec.backbone.decoder[0].weight[0, 0] += 1e-4
+        second = codec.fingerprint()
+        codec.codebooks[-1].embed[0, 0] += 1e-4
+        assert len({first, second, codec.fingerprint()}) == 3

@@ -1,0 +1,105 @@
+import itertools
+
+import numpy as np
+import pytest
+import soundfile
+import torch
+
+from lace_hf.data.audio import read_mono
+from lace_hf.data.speech import COLUMNS, load_speech
+from training.crops import CropRecipe, crop_batches, load_splits
+
+from .corpora import utterances
+from .helpers import speech
+
+
+@pytest.fixture(params=["openslr", "parquet"])
+def libritts(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    for name in ("007/a.wav", "007/b.FLAC", "Zoë/a.wav"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        soundfile.write(tmp_path / name, speech(8000)[:, None].repeat(1, 2), 16_000)
+    (tmp_path / "007/._a.wav").write_bytes(b"not audio")
+    return tmp_path
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_libritts(libritts, streaming):
+    def speakers(split):
+        return {row["speaker_id"] for row in load_speech(libritts, split, streaming)}
+
+    assert speakers(None) == speakers("train") == {"10", "11", "12"}
+    assert speakers("validation") == {"13"}
+    assert speakers("dev-clean+test.clean") == {"13", "14"}
+    row, (name, _, samples) = next(iter(load_speech(libritts, "test", streaming))), utterances("test-clean")[0]
+    assert sorted(row) == sorted(COLUMNS)
+    assert (row["id"], row["text_normalized"]) == (name, f"“Text” of {name}.")
+    np.testing.assert_allclose(read_mono(row["audio"], 24_000), samples, atol=1e-4)
+    with pytest.raises(FileNotFoundError, match=r"dev.other"):
+        load_speech(libritts, "dev.other", streaming)
+
+
+def test_a_bare_folder(folder):
+    rows = list(load_speech(folder))
+    assert [(row["id"], row["speaker_id"]) for row in rows] == [("007/a", "007"), ("007/b", "007"), ("Zoë/a", "Zoë")]
+    assert read_mono(rows[0]["audio"], 24_000).shape == (12_000,)
+    assert len(load_speech(folder, "007")) == 2
+
+
+def test_metadata_as_a_spreadsheet_saves_it(folder):
+    table = '\ufeffFile_Name,speaker_id,text_normalized\r\n\r\n007\\a.wav,007,"Yes, “NA”."\r\n,,\r\nZoë/a.wav , ,NA\r\n'
+    (folder / "metadata.csv").write_bytes(table.encode())
+    rows = load_speech(folder)
+    assert (list(rows["speaker_id"]), list(rows["text_normalized"])) == (["007", "Zoë"], ["Yes, “NA”.", "NA"])
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        (b"file_name;text\n007/a.wav;Hi", "comma-separated"),
+        (b"file_name,text\n007/a.wav,Yes, please", "row 2: more cells"),
+        (b'file_name,text\n007/a.wav,"Yes\n007/b.FLAC,No', "Cannot read"),
+        (b"file_name\n007/a.wav\nlost.wav", "row 3: there is no file"),
+        (b"file_name,text\n007/a.wav,caf\xe9", "UTF-8"),
+    ],
+)
+def test_bad_metadata_is_refused(folder, table, message):
+    (folder / "metadata.csv").write_bytes(table)
+    with pytest.raises((ValueError, FileNotFoundError), match=message):
+        load_speech(folder)
+
+
+def test_a_missing_folder_is_named(tmp_path):
+    with pytest.raises(FileNotFoundError, match="is not a folder"):
+        load_speech(tmp_path / "lost")
+    with pytest.raises(FileNotFoundError, match="holds no audio"):
+        load_speech(tmp_path)
+
+
+@pytest.mark.parametrize("settings", [{}, {"validation_speakers": ["007"]}, {"streaming": True}])
+def test_validation_clips_are_never_trained_on(folder, settings):
+    training, validation = load_splits(CropRecipe(str(folder), **settings))
+    assert validation
+    assert sorted(row["id"] for row in [*training, *validation]) == ["007/a", "007/b", "Zoë/a"]
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_batches_repeat_differ_by_rank_and_never_end(parquet, streaming):
+    recipe = CropRecipe(str(parquet), streaming=streaming, batch_size=3, seconds=1.0, speed=[0.9, 1.1], gain_db=[-9, 0])
+    training, validation = load_splits(recipe)
+    assert {row["speaker_id"] for row in validation} == {"13"}
+
+    def take(first=0, rank=0):
+        return torch.stack(list(itertools.islice(crop_batches(training, recipe, 16_000, 0, first, rank, 2), 6)))
+
+    assert take().shape == (6, 3, 1, 16_000)
+    assert torch.equal(take(first=2), take(first=2))
+    assert not torch.equal(take(), take(rank=1))
+    assert not torch.equal(take(first=2)[:4], take()[:4]), "a resumed run must not see its first batches again"
+    assert torch.equal(take(first=2)[:4], take()[2:]) != streaming
+    recipe.workers = 2
+    assert take().shape == (6, 3, 1, 16_000)
