@@ -1,0 +1,138 @@
+"""Speech as a parquet data set of tokens, with a record of how they were made. docs/tts.md gives the layout."""
+
+import json
+import os
+import zlib
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, Unpack
+
+import torch
+from tqdm.auto import tqdm
+
+from .atomic import atomic_file
+from .codec.modeling_lace_codec import LaceCodecModel
+from .codec.tokens import union_align
+from .data.audio import read_mono
+from .data.speech import hub_id_of, load_speech
+from .extras import needs_extra
+from .quantization.options import Overrides
+
+with needs_extra("train"):
+    import datasets
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+VERSION = 1
+_RECORD = "lace_tokens.json"
+_CLIPS_PER_FILE = 500
+_SCHEMA = pa.schema(
+    {
+        "id": pa.string(),
+        "speaker_id": pa.string(),
+        "text": pa.string(),
+        "audio_codes": pa.list_(pa.list_(pa.int32())),
+        "durations": pa.list_(pa.list_(pa.uint8())),
+        "num_segments": pa.int64(),
+        "num_samples": pa.int64(),
+    }
+)
+
+
+def write_tokens(
+    source: str | os.PathLike[str],
+    folder: str | os.PathLike[str],
+    codec: LaceCodecModel,
+    split: str | None = None,
+    align: bool = True,
+    **options: Unpack[Overrides],
+) -> None:
+    """Tokenize speech into `folder`. Run again after an interruption, it keeps the files that are done.
+
+    Args:
+        source, split: As for `load_speech`. Channels are mixed down.
+        folder: A new folder, or that of the same job.
+        codec: The model.
+        align: Whether to union-align the tokens, as TTS needs.
+        options: As for `LaceCodecModel.encode`.
+    """
+    chosen, speech = codec.config.options(**options), load_speech(source, split)
+    ids = zlib.crc32("\n".join(speech["id"]).encode())
+    record = {
+        "version": VERSION,
+        "codec": codec.origin,
+        "fingerprint": codec.fingerprint(),
+        "options": asdict(chosen),
+        "aligned": align,
+        "data": {"hub_id": hub_id_of(source), "split": split, "clips": len(speech), "ids_crc32": ids},
+        "files": -(-len(speech) // _CLIPS_PER_FILE),
+    }
+    _claim(Path(folder), json.loads(json.dumps(record)))
+    with tqdm(desc="Tokenizing", total=len(speech), unit="clip", delay=2) as progress:
+        for index, path in enumerate(_files(Path(folder), record)):
+            clips = speech.select(range(index * _CLIPS_PER_FILE, min((index + 1) * _CLIPS_PER_FILE, len(speech))))
+            if path.exists():
+                progress.update(len(clips))
+                continue
+            rows = []
+            for clip in clips:
+                rows.append(_token_row(clip, codec, align, options))
+                progress.update()
+            with atomic_file(path) as partial:
+                pq.write_table(pa.Table.from_pylist(rows, _SCHEMA), partial)
+
+
+def read_tokens(folder: str | os.PathLike[str]) -> tuple[datasets.Dataset, dict[str, Any]]:
+    """The rows and the record of a finished token set."""
+    record = _read_record(Path(folder))
+    paths = list(_files(Path(folder).resolve(), record))
+    if missing := sum(not path.exists() for path in paths):
+        raise ValueError(f"{folder} lacks {missing} of its {len(paths)} files. Run the same `lace tokenize` again.")
+    return datasets.load_dataset("parquet", data_dir=str(paths[0].parent), split="train"), record
+
+
+def _files(folder: Path, record: dict[str, Any]) -> Iterator[Path]:
+    # With these names, `datasets.load_dataset(folder)` finds the files by itself.
+    return (folder / "data" / f"train-{index:05}-of-{record['files']:05}.parquet" for index in range(record["files"]))
+
+
+def _read_record(folder: Path) -> dict[str, Any]:
+    if not (folder / _RECORD).is_file():
+        raise FileNotFoundError(f"{folder} is not a token set: it has no {_RECORD}. Make one with `lace tokenize`.")
+    record: dict[str, Any] = json.loads((folder / _RECORD).read_bytes())
+    if record.get("version") != VERSION:
+        raise ValueError(f"{folder} has format version {record.get('version')}, which needs a newer lace-hf.")
+    return record
+
+
+def _claim(folder: Path, record: dict[str, Any]) -> None:
+    if (folder / _RECORD).exists():
+        before = _read_record(folder)
+        if changed := [key for key in record if before.get(key) != record[key]]:
+            raise FileExistsError(f"{folder} holds tokens that differ in {', '.join(changed)}. Choose another folder.")
+    elif folder.exists() and any(folder.iterdir()):
+        raise FileExistsError(f"{folder} is not empty and holds no tokens. Choose another folder.")
+    else:
+        folder.mkdir(parents=True, exist_ok=True)
+        with atomic_file(folder / _RECORD) as partial:
+            partial.write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
+    (folder / "data").mkdir(exist_ok=True)
+
+
+def _token_row(clip: dict[str, Any], codec: LaceCodecModel, align: bool, options: Overrides) -> dict[str, Any]:
+    audio = torch.from_numpy(read_mono(clip["audio"], codec.config.sampling_rate))
+    try:
+        tokens = codec.encode(audio[None, None], **options)
+    except ValueError as error:
+        raise ValueError(f"Clip {clip['id']}: {error}") from error
+    tokens = union_align(tokens) if align else tokens
+    return {
+        "id": clip["id"],
+        "speaker_id": clip["speaker_id"],
+        "text": clip["text_normalized"],
+        "audio_codes": list(tokens.audio_codes[0].int().cpu().numpy()),
+        "durations": list(tokens.durations[0].byte().cpu().numpy()),
+        "num_segments": tokens.durations.shape[-1],
+        "num_samples": len(audio),
+    }

@@ -1,0 +1,32 @@
+"""A TTS model from the name that a user gives. No code from the model's folder ever runs."""
+
+import os
+
+from ..bundled import BUNDLED_CODECS
+from ..codec.configuration_lace_codec import LaceCodecConfig
+from ..codec.loading import load_codec
+from ..codec.modeling_lace_codec import LaceCodecModel
+from ..conversion import Source
+from ..conversion.in_transformers import load_strictly, own_config
+from .configuration_lace_tts import LaceTTSConfig
+from .modeling_lace_tts import LaceTTSForCausalLM
+
+
+def load_model(name: str | os.PathLike[str]) -> LaceCodecModel | LaceTTSForCausalLM:
+    """Load a TTS model from a folder or a Hub id, or else whatever `load_codec` takes."""
+    source = None if name in BUNDLED_CODECS else Source.named(name)
+    settings = source.settings("config.json") if source and source.has("config.json") else {}
+    if source is None or settings.get("model_type") != LaceTTSConfig.model_type:
+        return load_codec(name)
+    source.file("generation_config.json")
+    codec_config = own_config(LaceCodecConfig, settings.get("codec_config") or {})
+    return load_strictly(
+        LaceTTSForCausalLM, own_config(LaceTTSConfig, settings | {"codec_config": codec_config}), source
+    )
+
+
+def load_tts(name: str | os.PathLike[str]) -> LaceTTSForCausalLM:
+    """Load a TTS model from a folder, or a Hub id with an optional `@revision`."""
+    if not isinstance(model := load_model(name), LaceTTSForCausalLM):
+        raise ValueError(f"{name} is a codec, not a text-to-speech model.")
+    return model

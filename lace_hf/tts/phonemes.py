@@ -1,0 +1,51 @@
+"""Text to IPA with espeak-ng, which loads once per process and only when it is first needed."""
+
+import functools
+import logging
+import os
+import threading
+from typing import Any
+
+from ..extras import needs_extra
+
+_LIBRARY_VARIABLE = "PHONEMIZER_ESPEAK_LIBRARY"
+# espeak-ng keeps its state in globals, so threads take turns.
+_LOCK = threading.Lock()
+# The marks that pass through to the model, as they shape the speech. espeak-ng reads or skips any others.
+PUNCTUATION = ';:,.!?—…"()¡¿'
+_SAME_MARKS = str.maketrans("“”„«»‘’–[]{}", '"""""\'\'—()()')  # noqa: RUF001 (the curly marks are the point)
+
+
+def phonemize(text: str, language: str) -> str:
+    """The IPA of `text`, with stress marks and punctuation. Text with nothing to say gives no letters."""
+    line = " ".join(text.translate(_SAME_MARKS).replace("\0", " ").split())
+    if not line.strip(PUNCTUATION + " "):
+        return line
+    with _LOCK:
+        return " ".join(" ".join(_backend(language).phonemize([line], strip=True)).split())
+
+
+@functools.cache
+def _backend(language: str) -> Any:
+    """Each new backend loads another copy of the library, and none is ever freed."""
+    with needs_extra("tts"):
+        from phonemizer.backend import EspeakBackend
+        from phonemizer.backend.espeak.wrapper import EspeakWrapper
+
+        if _LIBRARY_VARIABLE not in os.environ:
+            import espeakng_loader
+
+            EspeakWrapper.set_library(espeakng_loader.get_library_path())
+            EspeakWrapper.set_data_path(espeakng_loader.get_data_path())
+    try:
+        # The backend reports any failure to load as "not installed". The wrapper gives the cause.
+        EspeakWrapper()
+    except (RuntimeError, OSError) as error:
+        raise OSError(
+            f"espeak-ng did not load: {error}. Set {_LIBRARY_VARIABLE} to its library, or unset it."
+        ) from error
+    if not EspeakBackend.is_supported_language(language):
+        raise ValueError(f"espeak-ng has no language {language!r}.")
+    # Its warnings say that words and their phonemes differ in number, as they do for any numeral.
+    quiet = logging.Logger("phonemizer", logging.ERROR)
+    return EspeakBackend(language, PUNCTUATION, True, with_stress=True, language_switch="remove-flags", logger=quiet)

@@ -1,0 +1,81 @@
+"""Text and reference clips to the inputs of the TTS model."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from transformers import BatchFeature, ProcessorMixin, TensorType
+
+from ..auto_map import InstalledCode, auto_map
+from ..codec.feature_extraction_lace import LaceFeatureExtractor
+from ..data.audio import Samples
+from .tokenization_lace import LacePhonemeTokenizer
+
+REFERENCE_SECONDS = 3.0
+_SHORTEST_REFERENCE_SECONDS = 0.5
+# -80 dB of full scale: a few steps of 16-bit audio.
+_SILENCE = 1e-4
+
+
+class LaceTTSProcessor(InstalledCode, ProcessorMixin):
+    """Phonemizes text, and cuts an optional reference clip to its loudest 3 seconds."""
+
+    tokenizer: LacePhonemeTokenizer
+    feature_extractor: LaceFeatureExtractor
+
+    def __init__(self, feature_extractor: LaceFeatureExtractor, tokenizer: LacePhonemeTokenizer) -> None:
+        super().__init__(feature_extractor, tokenizer)
+
+    def __call__(  # type: ignore[override]
+        self,
+        text: str | Sequence[str],
+        audio: Any = None,
+        sampling_rate: int | None = None,
+        return_tensors: str | TensorType = "pt",
+        padding: bool | str = True,
+    ) -> BatchFeature:
+        """Make a batch.
+
+        Args:
+            text: What to say: one text or a list.
+            audio: The voice to say it in: one `(samples,)` clip for all texts, or a list with one for each.
+            sampling_rate: That of `audio`. It must be the codec's.
+            padding: As for the feature extractor.
+
+        Returns:
+            `input_ids` and `attention_mask`, `(batch, phonemes)`. With `audio`, also `reference_values`,
+            `(batch, 1, samples)`, and `reference_mask`, `(batch, samples)`.
+        """
+        texts = [text] if isinstance(text, str) else list(text)
+        if not texts:
+            raise ValueError("There is no text.")
+        inputs = dict(self.tokenizer(texts, padding=True))
+        if audio is not None:
+            whole = self.feature_extractor(audio, sampling_rate=sampling_rate, padding=padding)
+            clips = zip(whole["input_values"], whole["padding_mask"].sum(-1), strict=True)
+            cuts = [self._cut(clip[0, :length]) for clip, length in clips]
+            if len(cuts) not in (1, len(texts)):
+                raise ValueError(
+                    f"There are {len(cuts)} reference clips for {len(texts)} texts. Give one, or one each."
+                )
+            batch = self.feature_extractor(cuts * (len(texts) // len(cuts)), sampling_rate=sampling_rate)
+            inputs |= {"reference_values": batch["input_values"], "reference_mask": batch["padding_mask"]}
+        return BatchFeature(inputs, tensor_type=return_tensors)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The fields that are saved, with the `auto_map` that `AutoProcessor` looks for."""
+        return {**super().to_dict(), "auto_map": auto_map({"AutoProcessor": type(self).__name__})}
+
+    def _cut(self, clip: Samples) -> Samples:
+        rate = self.feature_extractor.sampling_rate
+        if len(clip) < _SHORTEST_REFERENCE_SECONDS * rate:
+            raise ValueError(
+                f"The reference clip is too short: {len(clip) / rate:.2f} s, where "
+                f"{_SHORTEST_REFERENCE_SECONDS:g} s is the least and {REFERENCE_SECONDS:g} s is best."
+            )
+        length = min(round(REFERENCE_SECONDS * rate), len(clip))
+        energy = np.concatenate([[0], np.square(clip - clip.mean(), dtype=np.float64).cumsum()])
+        start = int((energy[length:] - energy[:-length]).argmax())
+        if clip[start : start + length].std() < _SILENCE:
+            raise ValueError("The reference clip is silent.")
+        return clip[start : start + length]

@@ -1,0 +1,88 @@
+"""From one step's logits to its codes and duration. Nothing here waits for the device."""
+
+from dataclasses import dataclass
+
+import torch
+from transformers import TopKLogitsWarper, TopPLogitsWarper
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How speech is drawn. These are fields of the saved generation config, and keywords of `generate`.
+
+    Union alignment splits a segment into runs of one code, so a model learns to repeat and can get stuck doing it. The
+    three guards against that are on by default. `PAPER_SAMPLING` turns them off.
+
+    Attributes:
+        do_sample: False takes the likeliest code and duration.
+        temperature, top_p, top_k: For codes and durations alike. A `top_k` of 0 is no limit.
+        limit_holds: Below the first layer, a code may not last longer than the codec's `max_duration`.
+        protect_end: The end token is drawn at its own probability, so the nucleus cannot cut it off.
+        repetition_window, repetition_share: Repetition-aware sampling, after VALL-E 2. A code that fills more than
+            this share of the layer's last steps is drawn again, from the whole distribution. A window of 0 is off.
+        max_seconds_per_phoneme: Speech is cut off at this times the length of the text, plus a second.
+        max_new_tokens: It is also cut off at this many segments.
+    """
+
+    do_sample: bool = True
+    temperature: float = 1.0
+    top_p: float = 0.8
+    top_k: int = 0
+    limit_holds: bool = True
+    protect_end: bool = True
+    repetition_window: int = 10
+    repetition_share: float = 0.4
+    max_seconds_per_phoneme: float = 0.2
+    max_new_tokens: int = 10_000
+
+    def __post_init__(self) -> None:
+        if not self.temperature > 0:
+            raise ValueError(f"temperature must be above 0, not {self.temperature}. For none, pass do_sample=False.")
+        if not 0 < self.top_p <= 1:
+            raise ValueError(f"top_p must be above 0 and at most 1, not {self.top_p}.")
+        if min(self.top_k, self.repetition_window, self.max_seconds_per_phoneme, self.max_new_tokens - 1) < 0:
+            raise ValueError("top_k, repetition_window and the limits on length must not be negative or leave no room.")
+
+
+PAPER_SAMPLING = {"limit_holds": False, "protect_end": False, "repetition_window": 0}
+
+
+def draw(logits: torch.Tensor, sampling: Sampling, generator: torch.Generator | None) -> torch.Tensor:
+    """`(..., choices)` logits to `(...)` choices, by nucleus sampling."""
+    if not sampling.do_sample:
+        return logits.argmax(-1)
+    scores, no_ids = logits.flatten(0, -2) / sampling.temperature, torch.LongTensor()
+    if sampling.top_k:
+        scores = TopKLogitsWarper(sampling.top_k)(no_ids, scores)
+    if sampling.top_p < 1:
+        scores = TopPLogitsWarper(sampling.top_p)(no_ids, scores)
+    return _categorical(scores, generator).view(logits.shape[:-1])
+
+
+def draw_codes(
+    logits: torch.Tensor, recent: torch.Tensor, sampling: Sampling, generator: torch.Generator | None
+) -> torch.Tensor:
+    """`(batch, layers, size + 1)` logits to `(batch, layers)` codes. The last choice is the end token.
+
+    `recent` is `(batch, layers, steps)`: what each layer has drawn so far.
+    """
+    if not sampling.do_sample:
+        return logits.argmax(-1)
+    end, tempered = logits.shape[-1] - 1, logits / sampling.temperature
+    choices = slice(end if sampling.protect_end else None)
+    codes = draw(logits[..., choices], sampling, generator)
+    if sampling.repetition_window:
+        repeats = (recent[..., -sampling.repetition_window :] == codes[..., None]).sum(-1)
+        is_stuck = repeats > sampling.repetition_share * sampling.repetition_window
+        codes = torch.where(is_stuck, _categorical(tempered[..., choices], generator), codes)
+    if sampling.protect_end:
+        chance = torch.rand(codes.shape, device=codes.device, generator=generator)
+        codes = codes.masked_fill(chance < tempered.softmax(-1)[..., end], end)
+    return codes
+
+
+def _categorical(scores: torch.Tensor, generator: torch.Generator | None) -> torch.Tensor:
+    # One uniform number per row is much cheaper than the noise per choice that `torch.multinomial` draws.
+    cumulative = scores.softmax(-1).cumsum(-1)
+    point = 1 - torch.rand(*scores.shape[:-1], 1, device=scores.device, generator=generator)
+    return (cumulative < point * cumulative[..., -1:]).sum(-1)

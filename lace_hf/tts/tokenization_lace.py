@@ -1,0 +1,76 @@
+"""Text to phoneme ids."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from transformers import PreTrainedTokenizer
+
+from ..auto_map import InstalledCode, auto_map
+from .phonemes import PUNCTUATION, phonemize
+
+_PAD = "<pad>"
+_VOCAB_FILE = "vocab.json"
+# The IPA has whole Unicode blocks for its letters, modifiers and diacritics, and borrows a few letters from others.
+_IPA = [*range(ord("a"), ord("z") + 1), *range(0x250, 0x370), *map(ord, "æçðøħŋœβθχᵻᵿᵐⁿᵑᵝ123456789-^")]
+SYMBOLS = (_PAD, " ", *PUNCTUATION, *map(chr, _IPA))
+
+
+class LacePhonemeTokenizer(InstalledCode, PreTrainedTokenizer):
+    """One id for each IPA symbol, space or punctuation mark. A symbol that it lacks is an error, never dropped.
+
+    Args:
+        vocab_file: A JSON list of symbols. The default covers the IPA.
+        language: A language of espeak-ng.
+        do_phonemize: False takes the text as IPA already, and needs no espeak-ng.
+    """
+
+    vocab_files_names = {"vocab_file": _VOCAB_FILE}  # noqa: RUF012 (transformers' convention)
+    model_input_names = ["input_ids", "attention_mask"]  # noqa: RUF012
+
+    def __init__(
+        self, vocab_file: str | None = None, language: str = "en-us", do_phonemize: bool = True, **kwargs: Any
+    ) -> None:
+        self.symbols = list(json.loads(Path(vocab_file).read_bytes()) if vocab_file else SYMBOLS)
+        self.ids = {symbol: index for index, symbol in enumerate(self.symbols)}
+        self.language, self.do_phonemize = language, do_phonemize
+        fixed = {
+            "pad_token": _PAD,
+            "special_tokens_pattern": "none",
+            # Text that spells out "<pad>" is still text.
+            "split_special_tokens": True,
+            "auto_map": {"AutoTokenizer": [auto_map({"": type(self).__name__})[""], None]},
+        }
+        super().__init__(language=language, do_phonemize=do_phonemize, **kwargs | fixed)
+
+    @property
+    def vocab_size(self) -> int:
+        return len(self.symbols)
+
+    def get_vocab(self) -> dict[str, int]:
+        return dict(self.ids)
+
+    def tokenize(self, text: str, **kwargs: Any) -> list[str]:
+        """The symbols of `text`."""
+        if not text.strip():
+            raise ValueError("The text is empty.")
+        phonemes = phonemize(text, self.language) if self.do_phonemize else " ".join(text.split())
+        if unknown := sorted(set(phonemes) - self.ids.keys()):
+            raise ValueError(f"The phonemes of {text[:60]!r} hold symbols that the tokenizer lacks: {unknown}.")
+        if not any(map(str.isalpha, phonemes)):
+            raise ValueError(f"The text {text[:60]!r} has no phonemes: there is nothing in it to say.")
+        return list(phonemes)
+
+    def _convert_token_to_id(self, token: str) -> int:
+        return self.ids[token]
+
+    def _convert_id_to_token(self, index: int) -> str:
+        return self.symbols[index]
+
+    def convert_tokens_to_string(self, tokens: list[str]) -> str:
+        return "".join(tokens)
+
+    def save_vocabulary(self, save_directory: str, filename_prefix: str | None = None) -> tuple[str, ...]:
+        path = Path(save_directory, "-".join(filter(None, [filename_prefix, _VOCAB_FILE])))
+        path.write_text(json.dumps(self.symbols, ensure_ascii=False), encoding="utf-8")
+        return (str(path),)

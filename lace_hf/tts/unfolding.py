@@ -1,0 +1,71 @@
+"""The state of a batch of utterances while they are generated in the delay pattern."""
+
+import torch
+
+from .delay import undo_delay
+from .sampling import Sampling, draw, draw_codes
+
+_UNKNOWN = 2**31
+
+
+class Unfolding:
+    """Takes logits step by step, and keeps what is drawn from them valid.
+
+    An item's length is unknown until its first layer ends. The deeper layers then run on until each has as many
+    segments, so the delayed tail is never cut.
+
+    Args:
+        max_frames: `(batch,)` the first layer ends once an item has this many frames.
+    """
+
+    def __init__(
+        self, num_layers: int, max_frames: torch.Tensor, sampling: Sampling, generator: torch.Generator | None
+    ) -> None:
+        self.max_frames, self.sampling, self.generator = max_frames, sampling, generator
+        batch_size, self.step = len(max_frames), 0
+        self.max_steps = min(int(max_frames.max()), sampling.max_new_tokens) + num_layers
+        self.layers = torch.arange(num_layers, device=max_frames.device)
+        self.codes = max_frames.new_zeros(batch_size, num_layers, self.max_steps)
+        self.durations = max_frames.new_zeros(batch_size, self.max_steps)
+        self.held = max_frames.new_zeros(batch_size, num_layers)
+        self.lengths = torch.full_like(max_frames, _UNKNOWN)
+        self.was_cut_off = torch.zeros_like(max_frames, dtype=torch.bool)
+
+    def advance(self, code_logits: torch.Tensor, duration_logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Draw one step from `(batch, layers, size + 1)` and `(batch, max_duration)` logits.
+
+        Returns the model's next input: `(batch, layers)` codes and `(batch,)` durations.
+        """
+        step, end, max_duration = self.step, code_logits.shape[-1] - 1, duration_logits.shape[-1]
+        segments = step - self.layers
+        self.durations[:, step] = 1 + draw(duration_logits.float(), self.sampling, self.generator)
+        spans, previous = self.durations[:, segments.clamp(min=0)], self.codes[..., max(step - 1, 0)]
+
+        logits = code_logits.float().clone()
+        logits[:, 1 if step else 0 :, end] = -torch.inf
+        if self.sampling.limit_holds:
+            is_spent = (self.held + spans > max_duration) & (self.layers > 0)
+            logits.scatter_add_(-1, previous.clamp(max=end)[..., None], torch.where(is_spent, -torch.inf, 0)[..., None])
+        codes = draw_codes(logits, self.codes[..., :step], self.sampling, self.generator)
+
+        is_open, chose_end = self.lengths == _UNKNOWN, codes[:, 0] == end
+        is_full = (self.durations[:, :step].sum(-1) >= self.max_frames) | (step >= self.sampling.max_new_tokens)
+        self.was_cut_off |= is_open & is_full & ~chose_end
+        self.lengths = self.lengths.masked_fill(is_open & (is_full | chose_end), step)
+
+        self.held = torch.where(segments < 0, 0, torch.where(codes == previous, self.held, 0) + spans)
+        self.codes[..., step] = codes.masked_fill(segments < 0, end + 1).masked_fill(
+            segments >= self.lengths[:, None], end
+        )
+        self.durations[:, step] *= step < self.lengths
+        self.step += 1
+        return self.codes[..., step], self.durations[:, step]
+
+    def is_done(self) -> bool:
+        """Whether every layer of every item has all its segments. This alone waits for the device."""
+        return bool((self.lengths + len(self.layers) - 1 <= self.step).all())
+
+    def tokens(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """Codes and durations, both `(batch, layers, segments)`."""
+        codes = undo_delay(self.codes, self.lengths)
+        return codes, self.durations[:, None, : codes.shape[-1]].expand_as(codes).contiguous()

@@ -1,0 +1,208 @@
+import copy
+import itertools
+
+import pytest
+import soundfile
+import torch
+from transformers import CompileConfig
+
+import lace_hf
+from lace_hf import PAPER_SAMPLING
+from lace_hf.cli.main import run
+from lace_hf.tts.sampling import Sampling, draw, draw_codes
+from lace_hf.tts.speaking import split_text
+from lace_hf.tts.unfolding import Unfolding
+
+from .helpers import HOP, speech, tiny_tts
+from .test_tts_model import collate, example
+
+NO_GUARDS = Sampling(**PAPER_SAMPLING)
+
+
+def prompt(*sizes, **more):
+    return {name: value for name, value in example(*sizes, **more).items() if name not in ("audio_codes", "durations")}
+
+
+def biased(model, code=None, end=0.0):
+    """A copy that always wants one code, and whose end token has this much added to its logit."""
+    model = copy.deepcopy(model)
+    bias = model.code_heads.bias.data.view(model.num_layers, -1)
+    bias[:, -1] += end
+    if code is not None:
+        bias[:, code] += 30
+    return model
+
+
+def longest_hold(output, layer):
+    segments = zip(output.audio_codes[0, layer].tolist(), output.durations[0, layer].tolist(), strict=True)
+    return max(sum(duration for _, duration in run) for _, run in itertools.groupby(segments, lambda pair: pair[0]))
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.mark.parametrize("reference", [0, 2, 9])
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_cached_logits_equal_teacher_forced_ones(tts, reference, cache, monkeypatch):
+    seen, advance = [], Unfolding.advance
+    monkeypatch.setattr(Unfolding, "advance", lambda self, *logits: seen.append(logits) or advance(self, *logits))
+    inputs = collate([prompt(3, reference), prompt(8, 5)])
+    output = tts.generate(**inputs, cache_implementation=cache, max_new_tokens=12)
+    with torch.no_grad():
+        forced = tts(**inputs, audio_codes=output.audio_codes, durations=output.durations)
+    assert len(seen) > 8
+    for cached, expected in zip(zip(*seen, strict=True), (forced.logits, forced.duration_logits), strict=True):
+        torch.testing.assert_close(torch.stack(cached, 1), expected, atol=1e-4, rtol=0)
+
+
+def test_the_step_compiles_into_one_graph(tts):
+    graphs, inputs = [], prompt()
+    config = CompileConfig(fullgraph=True, mode=None, backend=lambda graph, _: graphs.append(graph) or graph.forward)
+    compiled = biased(tts, end=-30).generate(**inputs, compile_config=config, do_sample=False, max_new_tokens=6)
+    expected = biased(tts, end=-30).generate(**inputs, do_sample=False, max_new_tokens=6)
+    assert len(graphs) == 1
+    assert torch.equal(compiled.audio_codes, expected.audio_codes)
+
+
+def test_greedy_output_is_the_same_alone_and_in_a_batch(tts):
+    items = [prompt(3, 2), prompt(8, 0), prompt(5, 9)]
+    together = tts.generate(**collate(items), do_sample=False)
+    assert len(set(together.audio_lengths.tolist())) == 3
+    for index, item in enumerate(items):
+        alone = tts.generate(**item, do_sample=False)
+        assert torch.equal(together.audio_codes[index, :, : alone.audio_codes.shape[-1]], alone.audio_codes[0])
+        assert torch.equal(together.audio[index], alone.audio[0])
+        assert together.stop_reasons[index] == alone.stop_reasons[0]
+
+
+def test_a_seed_repeats_a_sample(tts):
+    inputs = prompt()
+    first, again, other = (tts.generate(**inputs, seed=seed).audio_codes.tolist() for seed in (1, 1, 2))
+    assert first == again != other
+
+
+@pytest.mark.parametrize("layers", [1, 2, 6])
+@pytest.mark.parametrize("guards", [{}, PAPER_SAMPLING])
+def test_an_untrained_model_at_a_high_temperature_gives_valid_tokens_and_stops(layers, guards):
+    output = tiny_tts(layers).generate(**collate([prompt(2, 3, layers=layers)] * 12), temperature=50, top_p=1, **guards)
+    assert set(output.stop_reasons) == {"end", "length"}
+    assert 0 <= output.audio_codes.min() <= output.audio_codes.max() < 32
+    assert (output.durations == output.durations[:, :1]).all()
+    assert set(output.durations.flatten().tolist()) == {0, 1, 2, 3, 4}
+    assert [len(audio) for audio in output.audio] == (output.durations[:, -1].sum(-1) * HOP).tolist()
+
+
+def test_a_model_that_never_ends_is_cut_off_in_proportion_to_the_text(tts):
+    output = biased(tts, end=-30).generate(**collate([prompt(5), prompt(20)]))
+    assert output.stop_reasons == ["length", "length"]
+    assert (output.audio_lengths / 24_000).tolist() == pytest.approx([1 + 5 * 0.2, 1 + 20 * 0.2], abs=4 / 75)
+
+
+def test_a_model_that_ends_at_once_still_says_one_segment(tts):
+    output = biased(tts, end=30).generate(**prompt())
+    assert (output.stop_reasons, output.audio_codes.shape) == (["end"], (1, 4, 1))
+
+
+@pytest.mark.parametrize("code", [0, 13, 31])
+@pytest.mark.parametrize("do_sample", [True, False])
+def test_deeper_layers_cannot_hold_a_code_past_max_duration(tts, code, do_sample):
+    looping, inputs = biased(tts, code, end=-30), prompt()
+    guarded, plain = (looping.generate(**inputs, do_sample=do_sample, **more) for more in ({}, PAPER_SAMPLING))
+    assert [longest_hold(guarded, layer) for layer in (1, 2, 3)] == [4, 4, 4]
+    assert longest_hold(plain, 1) > 100
+
+
+def test_nucleus_sampling():
+    logits = torch.tensor([0.5, 0.35, 0.1, 0.05]).log().expand(20_000, -1)
+    shares = draw(logits, NO_GUARDS, None).bincount(minlength=4) / 20_000
+    assert shares.tolist() == pytest.approx([0.5 / 0.85, 0.35 / 0.85, 0, 0], abs=0.01)
+    assert draw(logits, Sampling(top_k=1), None).max() == 0
+
+
+def test_the_nucleus_does_not_cut_off_the_end_token():
+    logits, recent = torch.tensor([0.9, 0.05, 0.05]).log().expand(20_000, 1, -1), torch.zeros(20_000, 1, 0)
+    assert (draw_codes(logits, recent, NO_GUARDS, None) == 2).sum() == 0
+    assert (draw_codes(logits, recent, Sampling(), None) == 2).float().mean() == pytest.approx(0.05, abs=0.01)
+
+
+@pytest.mark.parametrize(("repeats", "escapes"), [(4, 0), (5, 0.1)])
+def test_repetition_aware_sampling_draws_a_stuck_code_again(repeats, escapes):
+    logits = torch.tensor([0.9, 0.1, 0]).log().expand(20_000, 1, -1)
+    recent = torch.tensor([0] * 20 + [1] * (10 - repeats) + [0] * repeats).expand(20_000, 1, -1)
+    assert draw_codes(logits, recent, Sampling(), None).float().mean() == pytest.approx(escapes, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"), [({"topp": 1}, "Did you mean top_p"), ({"temperature": 0}, "do_sample=False")]
+)
+def test_bad_settings_are_refused(tts, settings, message):
+    with pytest.raises(ValueError, match=message):
+        tts.generate(**prompt(), **settings)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.parametrize("compile_config", [None, CompileConfig(fullgraph=True)])
+def test_cuda_generates(tts, compile_config):
+    output = copy.deepcopy(tts).cuda().generate(**prompt(), seed=0, compile_config=compile_config)
+    assert len(output.audio[0]) == output.durations[0, 0].sum() * HOP
+
+
+class TestLongText:
+    def test_it_splits_at_sentences(self):
+        text = '\ufeffDr. Who met J. Smith at 3.5 km. “Really?” she said.\r\nYes!" He left\r\n\r\n* * *\n\nThe end'
+        parts = ["Dr. Who met J. Smith at 3.5 km.", "“Really?” she said.", 'Yes!"', "He left", "The end"]
+        assert split_text(text, str, 100) == parts
+
+    def test_a_long_sentence_splits_at_clauses_then_words_and_loses_none(self):
+        text = "One two three, four five six seven eight nine ten; " + "x" * 30
+        parts = split_text(text, str, 20)
+        assert parts[0] == "One two three,"
+        assert max(map(len, parts)) <= 20
+        assert "".join(parts).replace(" ", "") == text.replace(" ", "")
+
+    @pytest.mark.parametrize("voice", [None, speech(100_000).numpy()])
+    def test_it_keeps_one_voice(self, tts, voice, monkeypatch):
+        calls, generate = [], tts.generate
+        monkeypatch.setattr(tts, "generate", lambda **inputs: calls.append(inputs) or generate(**inputs))
+        assert [part.text for part in lace_hf.speak(tts, "One. Two. Three.", voice, seed=0)] == [
+            "One.",
+            "Two.",
+            "Three.",
+        ]
+        references = [call.get("reference_codes") for call in calls]
+        assert references[1] is references[2] is not None
+        assert references[0] is (None if voice is None else references[1])
+        assert calls[1]["reference_durations"][0, 0].sum() <= 225
+
+
+class TestCommand:
+    @pytest.fixture(autouse=True)
+    def _folder(self, tts, wav, tmp_path, monkeypatch):
+        monkeypatch.chdir(tmp_path)
+        tts.save_pretrained("model")
+        soundfile.write("silent.wav", torch.zeros(24_000), 24_000)
+        soundfile.write("short.wav", speech(2000), 24_000)
+
+    def test_a_seed_repeats_the_file(self, tmp_path):
+        for name in ("a.wav", "b.wav"):
+            run(["speak", "Hello. It’s 5 o’clock.", name, "--model", "model", "--voice", "speech.wav", "--seed", "3"])  # noqa: RUF001
+        assert soundfile.info("a.wav").frames > 0
+        assert (tmp_path / "a.wav").read_bytes() == (tmp_path / "b.wav").read_bytes()
+
+    @pytest.mark.parametrize(
+        ("text", "flags", "message"),
+        [
+            (" ", "", "text is empty"),
+            ("?! ...", "", "no phonemes"),
+            ("Hi.", "--voice silent.wav", "silent"),
+            ("Hi.", "--voice short.wav", "too short"),
+            ("Hi.", "--model lace-mini", "not a text-to-speech model"),
+        ],
+    )
+    def test_bad_input_gets_one_error_and_no_file(self, tmp_path, text, flags, message):
+        before = set(tmp_path.iterdir())
+        with pytest.raises(SystemExit, match=message):
+            run(["speak", text, "out.wav", "--model", "model", *flags.split()])
+        assert set(tmp_path.iterdir()) == before
