@@ -1,0 +1,68 @@
+"""The settings of a codec's training run."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from lace_hf.names import check_names
+from lace_hf.paper import TABLE_1_ROWS
+
+from .adversary import GENERATOR_TERMS, AdversaryRecipe
+from .crops import CropRecipe
+from .recipe import Recipe
+
+MODEL_TERMS = ("reconstruction_loss", "commitment_loss", "codebook_loss", "quantization_error")
+MEL_TERMS = ("mel_loss", "unquantized_mel_loss")
+
+
+@dataclass
+class DrawRecipe:
+    """What is drawn at random in each step.
+
+    Attributes:
+        rates: The range of the compression rate, drawn for each layer and item. None keeps the config's options.
+        depths: The numbers of layers to choose from (quantizer dropout). None means any number from 1 up.
+        depth_per_item: Whether each item draws a depth, or the batch draws one.
+    """
+
+    rates: list[float] | None = field(default_factory=lambda: [0.25, 1.0])
+    depths: list[int] | None = None
+    depth_per_item: bool = True
+
+    def __post_init__(self) -> None:
+        if self.rates is not None and not (len(self.rates) == 2 and 0 < self.rates[0] <= self.rates[1] <= 1):
+            raise ValueError(f"draw.rates must be a range within (0, 1], such as [0.25, 1], not {self.rates}.")
+        if self.depths is not None and min(self.depths, default=0) < 1:
+            raise ValueError(f"draw.depths must list numbers of at least 1, not {self.depths}.")
+
+
+@dataclass
+class CodecRecipe(Recipe):
+    """A codec's recipe.
+
+    Attributes:
+        model: What to fine-tune: a LACE codec or a published one, as for `load_codec`. None starts from scratch.
+        table_row: A row of the paper's Table I, such as `"dp+lace"` or `"cosine"`. It sets the segmenter, the rate and
+            `layerwise`, and uses every layer. A cosine or density model is saved with a calibrated threshold.
+        config: Fields of `LaceCodecConfig`. They win over those of `model` and `table_row`.
+        losses: The weight of each term. The commitment and codebook losses are means over the layers.
+        final_codebook_decay: If given, the codebooks' decay moves from the config's to this as the learning rate falls.
+    """
+
+    model: str | None = None
+    table_row: str | None = None
+    config: dict[str, Any] = field(default_factory=dict)
+    data: CropRecipe = field(default_factory=CropRecipe)
+    draw: DrawRecipe = field(default_factory=DrawRecipe)
+    discriminator: AdversaryRecipe = field(default_factory=AdversaryRecipe)
+    losses: dict[str, float] = field(default_factory=dict)
+    final_codebook_decay: float | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_names(self.losses, MODEL_TERMS + MEL_TERMS + GENERATOR_TERMS, "loss")
+        if self.table_row is not None:
+            check_names([self.table_row], TABLE_1_ROWS, "table_row")
+        if not any(self.losses.get(name) for name in MODEL_TERMS + MEL_TERMS):
+            raise ValueError("The recipe needs losses, such as reconstruction_loss: 1.")
+        if self.discriminator.name is None and (needy := [name for name in GENERATOR_TERMS if self.losses.get(name)]):
+            raise ValueError(f"losses.{needy[0]} needs a discriminator.name.")

@@ -1,0 +1,158 @@
+"""Training a codec with LACE in the loop."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import torch
+
+from lace_hf import LaceCodecConfig, LaceCodecModel, calibrate_threshold, load_codec
+from lace_hf.bundled import BUNDLED_CODECS
+from lace_hf.conversion import Source
+from lace_hf.conversion.espnet import read_part
+from lace_hf.data.audio import read_mono
+from lace_hf.data.speech import hub_id_of
+from lace_hf.paper import TABLE_1_ROWS
+from lace_hf.quantization.options import Overrides
+from lace_hf.quantization.residual import Draw
+from lace_hf.segmentation import THRESHOLD_SEGMENTERS
+
+from .adversary import Adversary
+from .codec_recipe import MODEL_TERMS, CodecRecipe
+from .crops import crop_batches, load_splits
+from .loop import Task, Validation
+from .losses import MelLoss
+from .optimizers import learning_rate
+
+_VALIDATION_SECONDS = 15
+_LOGGED_CLIPS = 4
+# The longest window of any loss or discriminator.
+_SHORTEST_CROP = 2048
+
+
+class CodecTask(Task):
+    """The codec, its objective and its discriminator. Both sides learn from the same forward pass."""
+
+    def __init__(self, recipe: CodecRecipe) -> None:
+        super().__init__()
+        self.recipe, self.codec = recipe, _build_codec(recipe)
+        config = self.codec.config
+        if round(recipe.data.seconds * config.sampling_rate) < _SHORTEST_CROP:
+            raise ValueError(f"data.seconds must cover at least {_SHORTEST_CROP} samples.")
+        self.first_codebook_decay = config.codebook_decay
+        # Drawn rates replace the config's rate or threshold, and then every layer trains, not only the default depth.
+        everything: Overrides = {"compression_rate": 1.0, "num_quantizers": config.num_codebooks}
+        self.options: Overrides = {} if recipe.draw.rates is None else everything
+        self.num_layers = config.options(**self.options).num_quantizers
+        self.mel_loss = MelLoss(config.sampling_rate)
+        self.adversary = _build_adversary(recipe) if recipe.discriminator.name else None
+        self.speech, rows = load_splits(recipe.data)
+        clips = (read_mono(row["audio"], config.sampling_rate) for row in rows)
+        self.validation_clips = [clip[: _VALIDATION_SECONDS * config.sampling_rate] for clip in clips if len(clip)]
+        self.dataset_id = hub_id_of(recipe.data.source)
+
+    def batches(self, first: int, rank: int, world_size: int) -> Iterator[dict[str, Any]]:
+        recipe, sampling_rate = self.recipe, self.codec.config.sampling_rate
+        for crops in crop_batches(self.speech, recipe.data, sampling_rate, recipe.seed, first, rank, world_size):
+            yield {"input_values": crops}
+
+    def forward(self, batch: dict[str, Any], step: int) -> dict[str, torch.Tensor]:
+        weights = self.recipe.losses
+        if self.recipe.final_codebook_decay is not None:
+            self.codec.config.codebook_decay = self._codebook_decay(step, self.recipe.final_codebook_decay)
+        rates, depths = self._draw(len(batch["input_values"]))
+        output = self.codec(batch["input_values"], draw=Draw(rates, depths), **self.options)
+        audio, decoded = batch["input_values"][:, 0], output.audio_values[:, 0]
+
+        terms = {name: output[name] for name in MODEL_TERMS}
+        for name in ("commitment_loss", "codebook_loss"):
+            terms[name] = terms[name] / (self.num_layers if self.recipe.draw.depth_per_item else int(depths[0]))
+        if weights.get("mel_loss"):
+            terms["mel_loss"] = self.mel_loss(decoded, audio)
+        if weights.get("unquantized_mel_loss"):
+            padded = torch.nn.functional.pad(audio, (0, -audio.shape[-1] % self.codec.config.hop_length))
+            unquantized, _ = self.codec.backbone.reconstruct(output.latents, padded)
+            terms["unquantized_mel_loss"] = self.mel_loss(unquantized[:, : audio.shape[-1]], audio)
+        if self.adversary is not None:
+            terms |= self.adversary(decoded, audio, step)
+
+        terms["generator_loss"] = sum(weights[name] * terms[name] for name in terms if weights.get(name))
+        loss = terms["generator_loss"] + terms.get("discriminator_loss", 0)
+        return {name: term.detach() for name, term in terms.items()} | {"loss": loss}
+
+    def parameter_groups(self) -> list[list[torch.nn.Parameter]]:
+        return [list(side.parameters()) for side in (self.codec, self.adversary) if side is not None]
+
+    def validate(self) -> Validation:
+        figures, audio = defaultdict(list), dict[str, np.ndarray]()
+        for index, clip in enumerate(self.validation_clips):
+            samples = torch.from_numpy(clip).to(self.codec.device)[None]
+            output = self.codec(samples[None])
+            figures["reconstruction_loss"].append(float(output.reconstruction_loss))
+            figures["quantization_error"].append(float(output.quantization_error))
+            figures["bitrate"].append(self.codec.bitrate(output))
+            if len(clip) >= _SHORTEST_CROP:
+                figures["mel_loss"].append(float(self.mel_loss(output.audio_values[0], samples)))
+            if index < _LOGGED_CLIPS:
+                audio |= {f"original/{index}": clip, f"decoded/{index}": output.audio_values[0, 0].cpu().numpy()}
+        metrics = {name: fmean(values) for name, values in figures.items()}
+        return Validation(metrics, audio, self.codec.config.sampling_rate)
+
+    def export(self, folder: Path) -> None:
+        codec = copy.copy(self.codec)
+        codec.config = config = self.codec.config.changed(codebook_decay=self.first_codebook_decay)
+        if self.recipe.table_row and config.segmenter in THRESHOLD_SEGMENTERS and config.threshold is None:
+            config.threshold = calibrate_threshold(
+                codec, self.validation_clips, fmean(config.options().rates)
+            ).threshold
+        codec.save_pretrained(folder)
+
+    def _draw(self, batch_size: int) -> tuple[np.ndarray | None, np.ndarray]:
+        recipe, rng = self.recipe.draw, np.random.default_rng(int(torch.randint(2**62, ())))
+        depths = rng.choice(recipe.depths or range(1, self.num_layers + 1), batch_size if recipe.depth_per_item else 1)
+        shape = (self.num_layers, batch_size)
+        rates = None if recipe.rates is None else rng.uniform(recipe.rates[0], recipe.rates[1], shape)
+        return rates, np.resize(depths, batch_size).clip(max=self.num_layers)
+
+    def _codebook_decay(self, step: int, final: float) -> float:
+        """Codebooks must move fast while the encoder does. At the end, a long average makes them more exact."""
+        optimizer = self.recipe.optimizer
+        pace = learning_rate(optimizer, max(step, optimizer.warmup_steps), self.recipe.steps) / optimizer.learning_rate
+        return round(final + pace * (self.first_codebook_decay - final), 6)
+
+
+def _build_codec(recipe: CodecRecipe) -> LaceCodecModel:
+    codec = None if recipe.model is None else load_codec(recipe.model)
+    before = LaceCodecConfig() if codec is None else codec.config
+    changes = dict(recipe.config)
+    if recipe.table_row is not None:
+        every_layer = {"num_quantizers": changes.get("num_codebooks", before.num_codebooks)}
+        changes = {**TABLE_1_ROWS[recipe.table_row], **every_layer, **changes}
+        if changes.get("threshold") is not None and "compression_rate" not in recipe.config:
+            del changes["compression_rate"]
+    config = before.changed(**changes)
+    if codec is None:
+        return LaceCodecModel(config)
+    if any(getattr(config, name) != getattr(before, name) for name in ("geometry", "backbone_type", "backbone_config")):
+        raise ValueError("config changes the architecture of model. To train from scratch, set model=null.")
+    if "@" in codec.origin:
+        config.base_model = codec.origin.partition("@")[0]
+    codec.config = config
+    return codec
+
+
+def _build_adversary(recipe: CodecRecipe) -> Adversary:
+    source = None if recipe.model is None or recipe.model in BUNDLED_CODECS else Source.named(recipe.model)
+    is_espnet = source is not None and not source.has("config.json")
+    adversary = Adversary(
+        recipe.discriminator, recipe.seed, read_part(source, "discriminator") if source and is_espnet else {}
+    )
+    state = (
+        f"from {recipe.model}" if adversary.is_pretrained else f"new, and warms up for {adversary.warmup_steps} steps"
+    )
+    print(f"The discriminator is {state}.")
+    return adversary

@@ -1,0 +1,9 @@
+# A row of the paper's Table II. Make its tokens with:
+#   lace tokenize DATA FOLDER --model CODEC --segmenter dp --num-quantizers 32 --compression-rate 0.5 --anchor-layer 2
+base: paper-tts.yaml
+output_dir: runs/tts-lace-0.5-anchor-2
+
+token_options:
+  compression_rate: 0.5
+  layerwise: true
+  anchor_layer: 2

@@ -1,0 +1,30 @@
+"""Train or fine-tune a LACE codec.
+
+accelerate launch training/train_codec.py training/configs/lace-dac.yaml [key=value ...]
+"""
+
+import sys
+from pathlib import Path
+
+if not __package__:
+    # Run as a file, this sees its own folder but not the `training` package that the folder is.
+    sys.path[0] = str(Path(__file__).resolve().parents[1])
+
+from lace_hf.cli.errors import one_line_errors
+from lace_hf.extras import needs_extra
+
+
+def main() -> None:
+    with needs_extra("train"):
+        from training.codec_recipe import CodecRecipe
+        from training.codec_task import CodecTask
+        from training.loop import train
+        from training.recipe import parse_recipe
+
+    recipe = parse_recipe(CodecRecipe, __doc__)
+    train(recipe, lambda: CodecTask(recipe))
+
+
+if __name__ == "__main__":
+    with one_line_errors("train_codec"):
+        main()

@@ -1,0 +1,29 @@
+"""Train a TTS model on the tokens of `lace tokenize`.
+
+accelerate launch training/train_tts.py training/configs/tts-lace-0.7-anchor-2.yaml data.tokens=FOLDER [key=value ...]
+"""
+
+import sys
+from pathlib import Path
+
+if not __package__:
+    # Run as a file, this sees its own folder but not the `training` package that the folder is.
+    sys.path[0] = str(Path(__file__).resolve().parents[1])
+
+from lace_hf.cli.errors import one_line_errors
+from lace_hf.extras import needs_extra
+
+
+def main() -> None:
+    with needs_extra("train"):
+        from training.loop import train
+        from training.recipe import parse_recipe
+        from training.tts_task import TTSRecipe, TTSTask
+
+    recipe = parse_recipe(TTSRecipe, __doc__)
+    train(recipe, lambda: TTSTask(recipe))
+
+
+if __name__ == "__main__":
+    with one_line_errors("train_tts"):
+        main()

@@ -1,0 +1,113 @@
+"""Batches of tokenized utterances for TTS, each with a reference from another utterance of its speaker."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import datasets
+import numpy as np
+import torch
+from omegaconf import MISSING
+from torch.utils.data import DataLoader
+
+from lace_hf import LacePhonemeTokenizer
+from lace_hf.segmentation.durations import stack_padded
+
+
+@dataclass
+class UtteranceRecipe:
+    """The tokens to train on, and how they are batched.
+
+    Attributes:
+        tokens: A folder of `lace tokenize`.
+        validation_tokens: Another, to validate on. Without it, `validation_clips` are set aside from the first.
+        validation_clips: The most clips to validate on. 0 trains on every clip, and validates on none.
+        batch_positions: The most positions in a batch on each process, padding included.
+        max_seconds: Longer utterances are left out.
+        reference_dropout: The share of utterances that get no reference, so that the model can speak without one.
+        workers: Processes that make batches, for each training process.
+    """
+
+    tokens: str = MISSING
+    validation_tokens: str | None = None
+    validation_clips: int = 64
+    batch_positions: int = 8000
+    max_seconds: float = 30.0
+    reference_dropout: float = 0.1
+    workers: int = 0
+
+
+def with_phonemes(
+    rows: datasets.Dataset, tokenizer: LacePhonemeTokenizer, max_phonemes: int, max_samples: float
+) -> datasets.Dataset:
+    """The rows that can be trained on, with `input_ids`. The others are counted aloud."""
+
+    def phonemes(text: str) -> dict[str, Any]:
+        try:
+            ids = tokenizer(text)["input_ids"]
+        except ValueError:
+            ids = []
+        return {"input_ids": ids, "num_phonemes": len(ids)}
+
+    features = datasets.Features(input_ids=datasets.List(datasets.Value("int32")), num_phonemes=datasets.Value("int64"))
+    texts = rows.select_columns("text").map(phonemes, input_columns="text", remove_columns="text", features=features)
+    counts, samples = np.asarray(texts["num_phonemes"]), np.asarray(rows["num_samples"])
+    is_mute, is_long = counts == 0, (counts > max_phonemes) | (samples > max_samples)
+    reasons = f"{is_mute.sum():,} have no text that can be phonemized, and {(is_long & ~is_mute).sum():,} are too long"
+    if (is_mute | is_long).all():
+        raise ValueError(f"No clip is left to train on: {reasons}.")
+    if (is_mute | is_long).any():
+        print(f"Leaving out some of the {len(rows):,} clips: {reasons}.")
+    return datasets.concatenate_datasets([rows, texts], axis=1).select(np.flatnonzero(~is_mute & ~is_long))
+
+
+class Utterances:
+    """Groups utterances of similar length. Batch number n is a function of the seed and n alone."""
+
+    def __init__(self, rows: datasets.Dataset, recipe: UtteranceRecipe, reference_frames: int, seed: int) -> None:
+        self.rows, self.recipe, self.reference_frames, self.seed = (
+            rows.with_format("numpy"),
+            recipe,
+            reference_frames,
+            seed,
+        )
+        self.by_speaker = defaultdict(list)
+        for index, speaker in enumerate(rows["speaker_id"]):
+            self.by_speaker[speaker].append(index)
+        lengths = np.asarray(rows["num_segments"]) + np.asarray(rows["num_phonemes"]) + reference_frames
+        self.groups: list[list[int]] = [[]]
+        for index in lengths.argsort(kind="stable").tolist():
+            if self.groups[-1] and (len(self.groups[-1]) + 1) * lengths[index] > recipe.batch_positions:
+                self.groups.append([])
+            self.groups[-1].append(index)
+
+    def batches(self, first: int, rank: int, world_size: int) -> Iterator[dict[str, Any]]:
+        """One process's share of the batches, without end. Each epoch has every group once."""
+        source: Any = self
+        numbers = itertools.count(first * world_size + rank, world_size)
+        return iter(DataLoader(source, batch_size=None, sampler=numbers, num_workers=self.recipe.workers))
+
+    def __getitem__(self, number: int) -> dict[str, torch.Tensor]:
+        epoch, place = divmod(number, len(self.groups))
+        group = self.groups[np.random.default_rng([self.seed, epoch]).permutation(len(self.groups))[place]]
+        rng, items = np.random.default_rng([self.seed, epoch, 1 + place]), []
+        for index in group:
+            row = self.rows[index]
+            item = {name: row[name] for name in ("input_ids", "audio_codes", "durations")}
+            item["attention_mask"] = np.ones_like(row["input_ids"])
+            item["reference_codes"], item["reference_durations"] = self._reference(index, row, rng)
+            items.append(item)
+        return {name: stack_padded([torch.tensor(item[name]).long() for item in items]) for name in items[0]}
+
+    def _reference(self, index: int, row: dict[str, Any], rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        others = [other for other in self.by_speaker[row["speaker_id"]] if other != index]
+        if not others or rng.random() < self.recipe.reference_dropout:
+            return row["audio_codes"][:, :0], row["durations"][:, :0]
+        other = self.rows[int(rng.choice(others))]
+        stops = other["durations"][0].cumsum()
+        starts = stops - other["durations"][0]
+        start = rng.choice(starts[starts <= max(stops[-1] - self.reference_frames, 0)])
+        is_kept = (starts >= start) & (stops <= start + self.reference_frames)
+        return other["audio_codes"][:, is_kept], other["durations"][:, is_kept]
