@@ -1,0 +1,121 @@
+"""A model's card, from its config, its training record and results that were measured on it."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import EvalResult, ModelCard, ModelCardData
+
+from lace_hf import LaceCodecModel
+from lace_hf.codec.fingerprint import weights_digest
+from lace_hf.quantization.options import Options
+from lace_hf.report import COLUMNS, describe_data, escape, results_table
+
+_TEMPLATES = Path(__file__).parent / "templates"
+# The real-time factor belongs to a machine, not to a checkpoint.
+_LEFT_OUT = ("rtf",)
+
+
+def read_results(paths: Sequence[Path], model: LaceCodecModel) -> list[dict[str, Any]]:
+    """The JSON files of `lace evaluate`. Results of any other weights are refused."""
+    digest, found = weights_digest(model), []
+    for path in paths:
+        try:
+            results = json.loads(path.read_text(encoding="utf-8-sig"))
+            measured_on = results["setup"]["system"].get("weights")
+        except (ValueError, KeyError, TypeError) as error:
+            raise ValueError(f"{path} is not the JSON of `lace evaluate`.") from error
+        if measured_on != digest:
+            raise ValueError(f"{path} was not measured on this checkpoint. Run `lace evaluate` with it.")
+        found.append(results)
+    return found
+
+
+def write_card(
+    model: LaceCodecModel,
+    repo_id: str | None,
+    results: Sequence[Mapping[str, Any]] = (),
+    training: Mapping[str, Any] | None = None,
+    datasets: Sequence[str] = (),
+    notes: str = "",
+) -> ModelCard:
+    """The card.
+
+    Args:
+        model: The checkpoint. Its config gives the licence and the base model.
+        repo_id: Where it will be on the Hub. None is for the bundled model.
+        results: From `read_results`.
+        training: The `training.json` of the checkpoint, if it has one.
+        datasets: Hub ids of training data, beside that of `training`.
+        notes: Markdown on the training data and its credit.
+    """
+    config, name = model.config, repo_id.partition("/")[2] if repo_id else model.origin
+    trained_on = list(dict.fromkeys(filter(None, [(training or {}).get("dataset"), *datasets])))
+    labelled = [(_label(each), each) for each in results]
+    data = ModelCardData(
+        library_name="transformers",
+        pipeline_tag="audio-to-audio",
+        tags=["lace", "audio-codec", "speech", "arxiv:2609.17509"],
+        license=config.license or "unknown",
+        base_model=None if config.base_model == repo_id else config.base_model,
+        datasets=trained_on or None,
+        model_name=name if results else None,
+        eval_results=[entry for label, each in labelled for entry in _entries(label, each, "audio-to-audio")] or None,
+    )
+    rows = {
+        f"{label} ({index})" if len(dict(labelled)) < len(labelled) else label: each
+        for index, (label, each) in enumerate(labelled, 1)
+    }
+    return ModelCard.from_template(
+        data,
+        template_path=str(_TEMPLATES / "codec.md"),
+        name=escape(name),
+        location=json.dumps(repo_id) if repo_id else "lace_hf.MINI_CODEC",
+        on_hub=repo_id is not None,
+        config=config,
+        setting=escape(describe_options(config.options())),
+        base=escape(config.base_model or ""),
+        licence=escape(config.license or ""),
+        steps=int((training or {}).get("steps", 0)),
+        trained_on=escape(", ".join(trained_on)),
+        table=results_table(rows, _LEFT_OUT) if rows else "",
+        notes=notes.strip(),
+    )
+
+
+def describe_options(options: Options) -> str:
+    """Such as "joint, 24 layers at rate 0.4"."""
+    low, high = min(options.rates), max(options.rates)
+    if options.threshold is not None:
+        amount = f"threshold {options.threshold:.3g}"
+    elif low == 1:
+        return f"plain RVQ, {options.num_quantizers} layers"
+    else:
+        amount = f"rate {low:.3g}" if low == high else f"rates {low:.3g} to {high:.3g}"
+    shared = "" if options.layerwise else ", shared segments"
+    anchor = "" if options.anchor_layer == "all" else f", anchor {options.anchor_layer}"
+    return f"{options.segmenter}, {options.num_quantizers} layers at {amount}{shared}{anchor}"
+
+
+def _label(results: Mapping[str, Any]) -> str:
+    system = results["setup"]["system"]
+    gain = f", input at {system['gain_db']:+g} dB" if system["gain_db"] else ""
+    return describe_options(Options(**system["options"])) + gain
+
+
+def _entries(label: str, results: Mapping[str, Any], task: str) -> list[EvalResult]:
+    data = results["setup"]["data"]
+    return [
+        EvalResult(
+            task_type=task,
+            dataset_type=data["hub_id"] or "audiofolder",
+            dataset_name=describe_data(data),
+            dataset_split=data["split"],
+            metric_type=name,
+            metric_name=f"{COLUMNS[name].heading}; {label}",
+            metric_value=round(COLUMNS[name].scale * metric["value"], COLUMNS[name].digits),
+        )
+        for name, metric in results["metrics"].items()
+        if metric["value"] is not None and name not in _LEFT_OUT
+    ]

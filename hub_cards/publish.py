@@ -1,0 +1,87 @@
+"""Write a model's card, and publish both to the Hub.
+
+python hub_cards/publish.py runs/lace-dac/model your-name/lace-dac --results results.json
+"""
+
+import argparse
+import json
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+if not __package__:
+    # Run as a file, this sees its own folder but not the `hub_cards` package that the folder is.
+    sys.path[0] = str(Path(__file__).resolve().parents[1])
+
+from huggingface_hub import HfApi
+from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError
+from huggingface_hub.utils import validate_repo_id
+
+from hub_cards.card import read_results, write_card
+from lace_hf import load_codec
+from lace_hf.atomic import atomic_folder
+from lace_hf.bundled import BUNDLED_CODECS
+from lace_hf.cli.errors import one_line_errors
+
+_NOTES = Path(__file__).parent / "notes"
+
+
+def stage(arguments: argparse.Namespace, folder: Path) -> None:
+    """Fill `folder` with all that is published. The model is saved afresh, so no stray file can go with it."""
+    model = load_codec(arguments.model)
+    results = read_results(arguments.results, model)
+    model.config.license = arguments.license or model.config.license
+    model.save_pretrained(folder)
+    record = Path(BUNDLED_CODECS.get(arguments.model, arguments.model), "training.json")
+    training = json.loads(shutil.copyfile(record, folder / record.name).read_bytes()) if record.exists() else None
+    notes = [_NOTES / f"{model.origin}.md"] * (model.origin in BUNDLED_CODECS) + arguments.notes
+    text = "\n".join(path.read_text(encoding="utf-8-sig") for path in notes)
+    write_card(model, arguments.repo_id, results, training, arguments.datasets, text).save(folder / "README.md")
+
+
+def upload(folder: Path, repo_id: str, private: bool, force: bool) -> str:
+    """Publish `folder` in one commit, and return the commit's address."""
+    api = HfApi()
+    try:
+        existing = api.model_info(repo_id)
+    except RepositoryNotFoundError:
+        api.create_repo(repo_id, private=private)
+    else:
+        if private and not existing.private:
+            raise ValueError(f"{repo_id} exists and is public, so --private would not hide the model. Choose another.")
+        if not force and any(file.rfilename != ".gitattributes" for file in existing.siblings or []):
+            raise ValueError(f"{repo_id} already holds files. To replace its model and card, pass --force.")
+    return api.upload_folder(repo_id=repo_id, folder_path=folder, commit_message="Publish a LACE model").commit_url
+
+
+def main(argv: list[str]) -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model", help="the folder of a saved model")
+    parser.add_argument("repo_id", help="owner/name on the Hub")
+    parser.add_argument("--results", type=Path, nargs="+", default=[], metavar="JSON", help="from `lace evaluate`")
+    parser.add_argument("--datasets", nargs="+", default=[], metavar="ID", help="Hub ids of the training data")
+    parser.add_argument("--notes", type=Path, nargs="+", default=[], metavar="MD", help="Markdown to end the card with")
+    parser.add_argument("--license", help="as the Hub spells it (default: that of the backbone)")
+    parser.add_argument("--private", action="store_true", help="make a private repository")
+    parser.add_argument("--force", action="store_true", help="publish over an existing repository's files")
+    parser.add_argument("--dry-run", type=Path, metavar="FOLDER", help="write the files here, and publish nothing")
+    arguments = parser.parse_args(argv)
+    validate_repo_id(arguments.repo_id)
+    if "/" not in arguments.repo_id:
+        raise ValueError(f"Name the repository with its owner, as in your-name/{arguments.repo_id}.")
+
+    with atomic_folder(arguments.dry_run) if arguments.dry_run else tempfile.TemporaryDirectory() as folder:
+        stage(arguments, Path(folder))
+        if not arguments.dry_run:
+            try:
+                print("Published:", upload(Path(folder), arguments.repo_id, arguments.private, arguments.force))
+            except HfHubHTTPError as error:
+                raise OSError(f"The Hub refused. If you are not logged in, run `hf auth login`.\n{error}") from error
+    if arguments.dry_run:
+        print(f"{arguments.dry_run} holds what would be published.")
+
+
+if __name__ == "__main__":
+    with one_line_errors("publish"):
+        main(sys.argv[1:])

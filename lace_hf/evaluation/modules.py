@@ -1,0 +1,107 @@
+"""The metrics as modules of the `evaluate` library. They need no download beyond a metric's own model."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import datasets
+import evaluate
+import numpy as np
+import torch
+
+from ..names import check_names
+from ..quantization.bitrate import count_bits
+from .scorers import SCORERS, Judges, Pair, Ratio
+
+_AUDIO = datasets.List(datasets.Value("float32"))
+_DURATIONS = datasets.List(datasets.List(datasets.Value("int64")))
+_NUMBER = datasets.Value("float64")
+
+
+def load(name: str, **judges: Any) -> evaluate.Metric:
+    """A metric by name. docs/evaluation.md lists what each one's `compute` takes.
+
+    Args:
+        name: `"wer"`, `"utmos"`, `"pesq"`, `"stoi"`, `"speaker_similarity"`, `"bitrate"`, `"frame_rate"` or `"rtf"`.
+        judges: Fields of `Judges`, such as `asr_model="openai/whisper-base"`.
+    """
+    check_names([name], [*SCORERS, *_COST_METRICS], "metric")
+    return _AudioMetric(name, Judges(**judges)) if name in SCORERS else _COST_METRICS[name]()
+
+
+def _describe(description: str | None, **features: Any) -> evaluate.MetricInfo:
+    return evaluate.MetricInfo(description=description, citation="", features=datasets.Features(features))
+
+
+def _overall(ratios: Iterable[Ratio]) -> float | None:
+    parts = list(ratios)
+    return sum(part.total for part in parts) / sum(part.weight for part in parts) if parts else None
+
+
+class _AudioMetric(evaluate.Metric):
+    def __init__(self, metric: str, judges: Judges) -> None:
+        self.metric, self.scorer = metric, SCORERS[metric](judges)
+        super().__init__(config_name=metric, keep_in_memory=True)
+
+    def _info(self) -> evaluate.MetricInfo:
+        references = {"wer": {"references": datasets.Value("string")}, "utmos": {}}.get(self.metric)
+        return _describe(
+            self.metric, predictions=_AUDIO, **({"references": _AUDIO} if references is None else references)
+        )
+
+    def _compute(
+        self, predictions: list[Any], sampling_rate: int, references: list[Any] | None = None
+    ) -> dict[str, Any]:
+        ratios, failed = [], {}
+        for index, (audio, reference) in enumerate(zip(predictions, references or predictions, strict=True)):
+            text, reference = (reference, audio) if isinstance(reference, str) else ("", reference)
+            try:
+                ratios.append(
+                    self.scorer(Pair(np.asarray(audio, "f4"), np.asarray(reference, "f4"), sampling_rate, text))
+                )
+            except ValueError as error:
+                failed[index] = str(error)
+        return {self.metric: _overall(ratios), f"{self.metric}_failed": failed}
+
+
+class _Bitrate(evaluate.Metric):
+    """Bits per second, from each clip's `(layers, segments)` durations."""
+
+    def _info(self) -> evaluate.MetricInfo:
+        return _describe(self.__doc__, predictions=_DURATIONS)
+
+    def _compute(
+        self,
+        predictions: list[Any],
+        frame_rate: float = 75,
+        codebook_size: int = 1024,
+        max_duration: int = 4,
+        layerwise: bool = True,
+    ) -> dict[str, Any]:
+        bits = [count_bits(torch.tensor([clip]), codebook_size, max_duration, layerwise) for clip in predictions]
+        return {
+            "bitrate": _overall(Ratio(n, sum(clip[0]) / frame_rate) for n, clip in zip(bits, predictions, strict=True))
+        }
+
+
+class _FrameRate(evaluate.Metric):
+    """Segments per second as a mean over layers, from each clip's `(layers, segments)` durations."""
+
+    def _info(self) -> evaluate.MetricInfo:
+        return _describe(self.__doc__, predictions=_DURATIONS)
+
+    def _compute(self, predictions: list[Any], frame_rate: float = 75) -> dict[str, Any]:
+        ratios = (Ratio(int(np.count_nonzero(clip)) / len(clip), sum(clip[0]) / frame_rate) for clip in predictions)
+        return {"frame_rate": _overall(ratios)}
+
+
+class _RealTimeFactor(evaluate.Metric):
+    """Seconds of work (`predictions`) over seconds of audio (`references`)."""
+
+    def _info(self) -> evaluate.MetricInfo:
+        return _describe(self.__doc__, predictions=_NUMBER, references=_NUMBER)
+
+    def _compute(self, predictions: list[float], references: list[float]) -> dict[str, Any]:
+        return {"rtf": _overall(map(Ratio, predictions, references))}
+
+
+_COST_METRICS = {"bitrate": _Bitrate, "frame_rate": _FrameRate, "rtf": _RealTimeFactor}

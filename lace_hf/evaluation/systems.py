@@ -1,0 +1,144 @@
+"""What can be evaluated: the original audio, a LACE codec, and Opus."""
+
+import time
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple, Protocol
+
+import av
+import numpy as np
+import soxr
+import torch
+
+from ..codec.fingerprint import weights_digest
+from ..codec.modeling_lace_codec import LaceCodecModel
+from ..data.audio import Samples
+from ..quantization.options import Overrides
+from .scorers import Ratio
+
+_OPUS_RATE = 48_000
+
+
+class Clip(NamedTuple):
+    """A row of a corpus, with `(samples,)` audio at the system's sampling rate."""
+
+    id: str
+    speaker_id: str
+    text: str
+    audio: Samples
+
+
+class Rendition(NamedTuple):
+    """What a system made of a clip.
+
+    Attributes:
+        audio: By the prefix that its scores get. That of the main result is empty.
+        costs: Such as `bitrate`, `frame_rate` and `rtf`.
+        reference: What to compare the audio with, if not the clip.
+    """
+
+    audio: list[tuple[str, Samples]]
+    costs: dict[str, Ratio]
+    reference: Samples | None = None
+
+
+class System(Protocol):
+    """Turns a clip into audio to score."""
+
+    @property
+    def sampling_rate(self) -> int: ...
+
+    def describe(self) -> dict[str, Any]:
+        """Everything that decides the output, as JSON."""
+
+    def __call__(self, clip: Clip) -> Rendition: ...
+
+
+@dataclass(frozen=True)
+class Original:
+    """The audio as it is."""
+
+    sampling_rate: int
+
+    def describe(self) -> dict[str, Any]:
+        return {"kind": "original", "sampling_rate": self.sampling_rate}
+
+    def __call__(self, clip: Clip) -> Rendition:
+        return Rendition([("", clip.audio)], {})
+
+
+@dataclass(frozen=True)
+class Codec:
+    """A round trip through a LACE codec. The audio is scaled by `gain_db` before it, and back after it."""
+
+    codec: LaceCodecModel
+    options: Overrides
+    gain_db: float = 0.0
+
+    @property
+    def sampling_rate(self) -> int:
+        return self.codec.config.sampling_rate
+
+    def describe(self) -> dict[str, Any]:
+        config = self.codec.config
+        return {
+            "kind": "codec",
+            "weights": weights_digest(self.codec),
+            "backbone_config": config.backbone_config,
+            "window": [config.window_seconds, config.context_seconds],
+            "options": asdict(config.options(**self.options)),
+            "gain_db": self.gain_db,
+        }
+
+    def __call__(self, clip: Clip) -> Rendition:
+        gain, start = 10 ** (self.gain_db / 20), time.perf_counter()
+        tokens = self.codec.encode(gain * torch.from_numpy(clip.audio)[None, None], **self.options)
+        audio = self.codec.decode(**tokens).audio_values[0, 0].cpu().numpy() / gain
+        elapsed, seconds = time.perf_counter() - start, int(tokens.durations[0, 0].sum()) / self.codec.config.frame_rate
+        costs = {
+            "bitrate": Ratio(self.codec.bitrate(tokens, **self.options) * seconds, seconds),
+            "frame_rate": Ratio(int(tokens.durations.count_nonzero()) / tokens.durations.shape[1], seconds),
+            "rtf": Ratio(elapsed, seconds),
+        }
+        return Rendition([("", audio)], costs)
+
+
+@dataclass(frozen=True)
+class Opus:
+    """libopus in its speech mode, at a variable bitrate around `target` bits per second. Only its payload counts."""
+
+    target: int
+    sampling_rate: int
+    frame_ms: int = 20
+
+    @classmethod
+    def matched(cls, bitrate: float, clips: Iterable[Clip], sampling_rate: int) -> "Opus":
+        """The setting whose payload on `clips` comes nearest to `bitrate`, which Opus takes only as a hint."""
+        audio, misses = [clip.audio for clip in clips], {}
+        opus, seconds = cls(round(bitrate), sampling_rate), sum(map(len, audio)) / sampling_rate
+        while len(misses) < 5 and opus not in misses and min(misses.values(), default=1) > 0.005:
+            spent = sum(8 * packet.size for samples in audio for packet in opus._encode(samples)[0]) / seconds
+            misses[opus] = abs(spent / bitrate - 1)
+            opus = cls(min(max(round(opus.target * bitrate / spent), 500), 256_000), sampling_rate)
+        return min(misses, key=misses.__getitem__)
+
+    def describe(self) -> dict[str, Any]:
+        return {"kind": "opus", **asdict(self), "pyav": av.__version__}
+
+    def __call__(self, clip: Clip) -> Rendition:
+        packets, header = self._encode(clip.audio)
+        decoder: Any = av.CodecContext.create("libopus", "r")
+        # From the header, the decoder learns how many samples of delay to drop.
+        decoder.extradata, decoder.options = header, {"request_sample_fmt": "flt"}
+        decoded = np.concatenate([frame.to_ndarray()[0] for packet in packets for frame in decoder.decode(packet)])
+        audio = soxr.resample(decoded, _OPUS_RATE, self.sampling_rate)[: len(clip.audio)]
+        bits = 8 * sum(packet.size for packet in packets)
+        return Rendition([("", audio)], {"bitrate": Ratio(bits, len(clip.audio) / self.sampling_rate)})
+
+    def _encode(self, audio: Samples) -> tuple[list[av.Packet], bytes]:
+        encoder: Any = av.CodecContext.create("libopus", "w")
+        encoder.sample_rate, encoder.layout, encoder.format, encoder.bit_rate = _OPUS_RATE, "mono", "flt", self.target
+        encoder.options = {"application": "voip", "frame_duration": str(self.frame_ms), "compression_level": "10"}
+        frame = av.AudioFrame.from_ndarray(soxr.resample(audio, self.sampling_rate, _OPUS_RATE)[None], "flt", "mono")
+        frame.sample_rate, frame.pts = _OPUS_RATE, 0
+        return [*encoder.encode(frame), *encoder.encode(None)], encoder.extradata

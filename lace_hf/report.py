@@ -1,0 +1,93 @@
+"""Results of `lace evaluate` as Markdown."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+
+class Column(NamedTuple):
+    """How a metric is shown."""
+
+    heading: str
+    digits: int
+    scale: float = 1.0
+    has_interval: bool = True
+
+
+_QUALITY = {
+    "wer": Column("WER (%)", 2),
+    "utmos": Column("UTMOS", 2),
+    "pesq": Column("PESQ", 2),
+    "stoi": Column("STOI", 3),
+    "speaker_similarity": Column("SpkSim", 3),
+}
+COLUMNS = {
+    "frame_rate": Column("segments/s", 1, has_interval=False),
+    "bitrate": Column("kbps", 2, scale=0.001, has_interval=False),
+    **_QUALITY,
+    **{f"single_{name}": each._replace(heading=f"{each.heading}, one sample") for name, each in _QUALITY.items()},
+    "stopped": Column("stopped (%)", 0, has_interval=False),
+    "rtf": Column("RTF", 3, has_interval=False),
+}
+
+
+def escape(text: object) -> str:
+    """Text that Markdown shows as it is, on one line, in a table too."""
+    return re.sub(r"([\\`*_\[\]<>|&~$#!])", r"\\\1", " ".join(str(text).split()))
+
+
+def markdown_table(headings: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
+    """A table whose columns also line up as plain text. The cells must be escaped already."""
+    lines = [list(headings), *map(list, rows)]
+    widths = [max(3, *map(len, column)) for column in zip(*lines, strict=True)]
+    lines.insert(1, ["-" * width for width in widths])
+    return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
+
+
+def results_table(rows: Mapping[str, Mapping[str, Any]], without: Iterable[str] = ()) -> str:
+    """One row for each label, with notes on what could not be measured. Rows with the same letter share weights."""
+    names = [name for name in COLUMNS if name not in without and any(name in row["metrics"] for row in rows.values())]
+    weights = [row["setup"]["system"].get("weights") for row in rows.values()]
+    letters = {digest: chr(ord("A") + index) for index, digest in enumerate(dict.fromkeys(filter(None, weights)))}
+    marks = [[letters.get(digest, "")] if len(rows) > 1 and letters else [] for digest in weights]
+    table = markdown_table(
+        ["system", *["weights"] * len(marks[0]), *(COLUMNS[name].heading for name in names)],
+        (
+            [escape(label), *mark, *(_cell(row["metrics"].get(name), COLUMNS[name]) for name in names)]
+            for (label, row), mark in zip(rows.items(), marks, strict=True)
+        ),
+    )
+    notes = dict.fromkeys(note for row in rows.values() for note in _notes(row))
+    return "\n\n".join([table, "\n".join(f"- {note}" for note in notes)])
+
+
+def describe_data(data: Mapping[str, Any]) -> str:
+    """Such as "50 of the 147 clips of dev"."""
+    share = f"{data['clips']:,} of the {data['of']:,}" if data["clips"] < data["of"] else f"the {data['clips']:,}"
+    return f"{share} clips of {escape(data['name'])}" + (f" ({escape(data['split'])})" if data["split"] else "")
+
+
+def _cell(metric: Mapping[str, Any] | None, column: Column) -> str:
+    def number(key: str) -> str:
+        return f"{column.scale * (metric or {})[key]:.{column.digits}f}"
+
+    if metric is None:
+        return ""
+    if metric["value"] is None:
+        return "failed"
+    has_interval = column.has_interval and metric["low"] is not None
+    return number("value") + (f" ({number('low')} to {number('high')})" if has_interval else "")
+
+
+def _notes(results: Mapping[str, Any]) -> Iterable[str]:
+    yield f"Measured on {describe_data(results['setup']['data'])}."
+    if any(metric["low"] is not None for metric in results["metrics"].values()):
+        yield "The ranges are 95% intervals, bootstrapped by speaker."
+    for name, model in results["setup"]["scorers"].items():
+        if model:
+            yield f"{COLUMNS[name].heading} is by {escape(model)}."
+    for name, reason in results["unavailable"].items():
+        yield f"{COLUMNS[name].heading} is unavailable: {escape(reason)}."
+    for name, metric in results["metrics"].items():
+        for reason, count in metric["failed"].items():
+            yield f"{COLUMNS[name].heading} leaves out {count} of the clips: {escape(reason)}."

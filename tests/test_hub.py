@@ -1,0 +1,166 @@
+"""The real huggingface_hub client, in new processes, against a stand-in server."""
+
+import json
+import re
+
+import pytest
+from huggingface_hub import ModelCard
+
+from hub_cards import publish
+from lace_hf import LaceCodecModel, describe_file, load_codec
+from lace_hf.cli.main import run
+
+from .helpers import ROOT, run_python, tiny_codec
+from .published import espnet_generator, pack_espnet, transformers_codec
+from .stand_in_hub import serving
+
+
+@pytest.fixture
+def hub():
+    with serving() as server:
+        yield server
+
+
+@pytest.fixture
+def online(hub, tmp_path):
+    """Runs Python with the stand-in as its Hub."""
+    return lambda *arguments, **more: run_python(*arguments, cwd=tmp_path, **hub.environment(tmp_path / "home") | more)
+
+
+@pytest.fixture
+def measured(tmp_path, openslr):
+    """A converted model's folder, and results that were measured on it."""
+    source = pack_espnet(tmp_path / "source", "dac", espnet_generator("dac").state_dict())
+    LaceCodecModel.from_backbone(source, base_model="espnet/libritts_dac_24k").save_pretrained(tmp_path / "model")
+    (tmp_path / "model/training.json").write_text('{"steps": 1200, "dataset": "mythicinfinity/libritts"}')
+    (tmp_path / "model/private-notes.txt").write_text("not for the Hub")
+    run(f"evaluate {openslr} --model {tmp_path}/model --metrics stoi --json {tmp_path}/results.json".split())
+    return tmp_path / "model", tmp_path / "results.json"
+
+
+def snippet(card):
+    return re.search(r"```python\n(.*?)```", card, re.DOTALL)[1]
+
+
+def test_publish_then_load_by_id(hub, online, measured, tmp_path):
+    model, results = measured
+    arguments = [str(model), "someone/lace-dac", "--results", str(results)]
+    publish.main([*arguments, "--dry-run", str(tmp_path / "dry")])
+    assert not hub.repos
+    assert "Published:" in online(ROOT / "hub_cards/publish.py", *arguments).stdout
+    repo = hub.repos["someone/lace-dac"]
+    files = repo.commits[repo.head]
+    assert files == {".gitattributes": b""} | {path.name: path.read_bytes() for path in (tmp_path / "dry").iterdir()}
+    assert "private-notes.txt" not in files
+    assert not any(str(tmp_path).encode() in content for content in files.values())
+
+    with_import = snippet(files["README.md"].decode()) + "print(codec.origin)"
+    assert re.fullmatch(rf"\(1, 1, 24000\) \d+ bit/s\nsomeone/lace-dac@{repo.head}\n", online("-c", with_import).stdout)
+    without = with_import.replace("import lace_hf", "").replace('lace-dac")', 'lace-dac", trust_remote_code=True)')
+    assert "(1, 1, 24000)" in online("-c", without).stdout
+
+
+def test_publishing_is_careful_with_what_is_there(hub, online, tiny, tmp_path):
+    tiny.save_pretrained(tmp_path / "model")
+    first = hub.add("someone/taken", tmp_path / "model")
+    script = f"""
+import sys
+sys.path.insert(0, {str(ROOT)!r})
+from hub_cards.publish import main
+for flags in ("someone/taken", "someone/taken --force --private", "someone/new --private", "someone/taken --force"):
+    try:
+        main(["model", *flags.split()])
+    except ValueError as error:
+        print(error)
+"""
+    lines = online("-c", script).stdout.splitlines()
+    assert "pass --force" in lines[0]
+    assert "is public" in lines[1]
+    assert hub.repos["someone/new"].private
+    assert list(hub.repos["someone/taken"].commits).index(first) == len(hub.repos["someone/taken"].commits) - 2
+
+
+def test_push_to_hub_gives_a_complete_repository(hub, online, tiny, tmp_path):
+    tiny.save_pretrained(tmp_path / "model")
+    online("-c", "import lace_hf; lace_hf.load_codec('model').push_to_hub('someone/pushed')")
+    repo = hub.repos["someone/pushed"]
+    assert {"config.json", "model.safetensors", "preprocessor_config.json", "lace_auto.py"} <= set(
+        repo.commits[repo.head]
+    )
+
+
+def test_decode_finds_the_very_model_from_the_header_and_runs_none_of_its_code(hub, online, tmp_path, wav):
+    transformers_codec("descript/dac_24khz", tmp_path / "dac")
+    pack_espnet(tmp_path / "espnet", "dac", espnet_generator("dac").state_dict())
+    tiny_codec().save_pretrained(tmp_path / "lace")
+    (tmp_path / "lace/lace_auto.py").write_text("raise SystemExit('this must never run')")
+    names = {"dac": "descript/dac_24khz", "espnet": "espnet/libritts_dac_24k", "lace": "someone/codec"}
+    commits = {folder: hub.add(name, tmp_path / folder) for folder, name in names.items()}
+
+    def lace(lines, **more):
+        online("-c", f"from lace_hf.cli.main import run\nfor line in {lines!r}: run(line.split())", **more)
+
+    lace([f"encode {wav} {folder}.lace --model {name}" for folder, name in names.items()])
+    for folder, name in names.items():
+        assert describe_file(tmp_path / f"{folder}.lace")["model"] == f"{name}@{commits[folder]}"
+    lace([f"decode {folder}.lace cached-{folder}.wav" for folder in names], HF_HUB_OFFLINE="1")
+
+    # Neither a newer commit nor a local folder of the same name may take the model's place.
+    tiny_codec(seed=1).save_pretrained(tmp_path / "someone/codec")
+    hub.add("someone/codec", tmp_path / "someone/codec")
+    lace([f"decode {folder}.lace {folder}.wav" for folder in names], HF_HOME=str(tmp_path / "another-home"))
+    assert all(
+        (tmp_path / f"{each}.wav").read_bytes() == (tmp_path / f"cached-{each}.wav").read_bytes() for each in names
+    )
+    assert "lace_auto.py" not in hub.downloads
+
+
+def test_libritts_from_the_hub_fetches_only_its_split(hub, online, parquet):
+    hub.add("mythicinfinity/libritts", parquet)
+    script = """
+from lace_hf.data.speech import load_speech
+for streaming in (True, False):
+    print([row["speaker_id"] for row in load_speech(split="test", streaming=streaming)])
+"""
+    assert online("-c", script).stdout.splitlines() == [str(["14"] * 4)] * 2
+    assert {path.split("/")[1] for path in hub.downloads} == {"test.clean"}
+
+
+class TestCard:
+    def test_its_metadata(self, measured, tmp_path):
+        model, results = measured
+        publish.main([str(model), "someone/lace-dac", "--results", str(results), "--dry-run", str(tmp_path / "dry")])
+        card, metrics = ModelCard.load(tmp_path / "dry/README.md"), json.loads(results.read_text())["metrics"]
+        assert (card.data.license, card.data.base_model) == ("cc-by-4.0", "espnet/libritts_dac_24k")
+        assert card.data.datasets == ["mythicinfinity/libritts"]
+        listed = {entry.metric_type: entry for entry in card.data.eval_results}
+        assert set(listed) == {"stoi", "bitrate", "frame_rate"}
+        assert listed["stoi"].metric_value == round(metrics["stoi"]["value"], 3)
+        assert listed["stoi"].dataset_split == "test.clean"
+        assert all(words in card.text for words in ("1,200 steps", "Zen et al.", "## Limits"))
+
+    def test_results_of_other_weights_are_refused(self, measured, tmp_path):
+        model, results = measured
+        other = load_codec(model)
+        next(other.parameters()).data += 0.01
+        other.save_pretrained(tmp_path / "other")
+        with pytest.raises(ValueError, match="not measured on this checkpoint"):
+            publish.main(
+                [str(tmp_path / "other"), "a/b", "--results", str(results), "--dry-run", str(tmp_path / "dry")]
+            )
+        assert not (tmp_path / "dry").exists()
+
+    def test_it_claims_nothing_that_is_not_known(self, tiny, tmp_path):
+        tiny.save_pretrained(tmp_path / "model")
+        publish.main([str(tmp_path / "model"), "a/b", "--dry-run", str(tmp_path / "dry")])
+        card = ModelCard.load(tmp_path / "dry/README.md")
+        assert (card.data.license, card.data.eval_results, card.data.base_model) == ("unknown", None, None)
+        assert "Nothing has been measured" in card.text
+
+    def test_users_text_stays_text(self, measured, tmp_path):
+        model, results = measured
+        content = json.loads(results.read_text())
+        content["setup"]["data"]["name"] = "a|b <img src=x>\n---\n{{ 7 * 7 }}"
+        results.write_text(json.dumps(content))
+        publish.main([str(model), "a/b", "--results", str(results), "--dry-run", str(tmp_path / "dry")])
+        assert r"a\|b \<img src=x\> --- {{ 7 \* 7 }}" in ModelCard.load(tmp_path / "dry/README.md").text
