@@ -7,17 +7,20 @@ from typing import Any
 
 from huggingface_hub import EvalResult, ModelCard, ModelCardData
 
-from lace_hf import LaceCodecModel
+from lace_hf import LaceCodecModel, LaceTTSForCausalLM
+from lace_hf.bundled import BUNDLED_CODECS, DEFAULT_CODEC
 from lace_hf.codec.fingerprint import weights_digest
 from lace_hf.quantization.options import Options
 from lace_hf.report import COLUMNS, describe_data, escape, results_table
+
+Model = LaceCodecModel | LaceTTSForCausalLM
 
 _TEMPLATES = Path(__file__).parent / "templates"
 # The real-time factor belongs to a machine, not to a checkpoint.
 _LEFT_OUT = ("rtf",)
 
 
-def read_results(paths: Sequence[Path], model: LaceCodecModel) -> list[dict[str, Any]]:
+def read_results(paths: Sequence[Path], model: Model) -> list[dict[str, Any]]:
     """The JSON files of `lace evaluate`. Results of any other weights are refused."""
     digest, found = weights_digest(model), []
     for path in paths:
@@ -33,7 +36,7 @@ def read_results(paths: Sequence[Path], model: LaceCodecModel) -> list[dict[str,
 
 
 def write_card(
-    model: LaceCodecModel,
+    model: Model,
     repo_id: str | None,
     results: Sequence[Mapping[str, Any]] = (),
     training: Mapping[str, Any] | None = None,
@@ -43,37 +46,44 @@ def write_card(
     """The card.
 
     Args:
-        model: The checkpoint. Its config gives the licence and the base model.
+        model: The checkpoint.
         repo_id: Where it will be on the Hub. None is for the bundled model.
         results: From `read_results`.
         training: The `training.json` of the checkpoint, if it has one.
         datasets: Hub ids of training data, beside that of `training`.
         notes: Markdown on the training data and its credit.
     """
-    config, name = model.config, repo_id.partition("/")[2] if repo_id else model.origin
+    is_codec = isinstance(model, LaceCodecModel)
+    config, name = codec_of(model).config, repo_id.partition("/")[2] if repo_id else DEFAULT_CODEC
+    task = "audio-to-audio" if is_codec else "text-to-speech"
     trained_on = list(dict.fromkeys(filter(None, [(training or {}).get("dataset"), *datasets])))
-    labelled = [(_label(each), each) for each in results]
+    labels = [_label(each["setup"]["system"]) for each in results]
+    if len(set(labels)) < len(labels):
+        labels = [
+            f"{label}, on {each['setup']['data']['name']} ({n})"
+            for n, (label, each) in enumerate(zip(labels, results, strict=True), 1)
+        ]
+    rows = dict(zip(labels, results, strict=True))
     data = ModelCardData(
         library_name="transformers",
-        pipeline_tag="audio-to-audio",
+        pipeline_tag=task,
         tags=["lace", "audio-codec", "speech", "arxiv:2609.17509"],
         license=config.license or "unknown",
-        base_model=None if config.base_model == repo_id else config.base_model,
+        base_model=None if config.base_model in (repo_id, *BUNDLED_CODECS) else config.base_model,
         datasets=trained_on or None,
         model_name=name if results else None,
-        eval_results=[entry for label, each in labelled for entry in _entries(label, each, "audio-to-audio")] or None,
+        eval_results=[entry for label, each in rows.items() for entry in _entries(label, each, task)] or None,
     )
-    rows = {
-        f"{label} ({index})" if len(dict(labelled)) < len(labelled) else label: each
-        for index, (label, each) in enumerate(labelled, 1)
-    }
+    parts = ("codec.md" if is_codec else "tts.md", "credit.md")
     return ModelCard.from_template(
         data,
-        template_path=str(_TEMPLATES / "codec.md"),
+        template_str="".join((_TEMPLATES / part).read_text(encoding="utf-8") for part in parts) + "\n",
         name=escape(name),
         location=json.dumps(repo_id) if repo_id else "lace_hf.MINI_CODEC",
         on_hub=repo_id is not None,
         config=config,
+        tts=model.config,
+        language=escape(getattr(model.config, "language", "")),
         setting=escape(describe_options(config.options())),
         base=escape(config.base_model or ""),
         licence=escape(config.license or ""),
@@ -82,6 +92,11 @@ def write_card(
         table=results_table(rows, _LEFT_OUT) if rows else "",
         notes=notes.strip(),
     )
+
+
+def codec_of(model: Model) -> LaceCodecModel:
+    """The model itself, or the codec that it holds. Its config has the licence and the base model."""
+    return model if isinstance(model, LaceCodecModel) else model.codec
 
 
 def describe_options(options: Options) -> str:
@@ -98,8 +113,12 @@ def describe_options(options: Options) -> str:
     return f"{options.segmenter}, {options.num_quantizers} layers at {amount}{shared}{anchor}"
 
 
-def _label(results: Mapping[str, Any]) -> str:
-    system = results["setup"]["system"]
+def _label(system: Mapping[str, Any]) -> str:
+    if system["kind"] == "tts":
+        best = (
+            f"best of {system['candidates']} by {system['ranking_model']}" if system["ranking_model"] else "one sample"
+        )
+        return best + ("" if system["use_voice"] else ", no reference")
     gain = f", input at {system['gain_db']:+g} dB" if system["gain_db"] else ""
     return describe_options(Options(**system["options"])) + gain
 

@@ -18,25 +18,27 @@ from huggingface_hub import HfApi
 from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError
 from huggingface_hub.utils import validate_repo_id
 
-from hub_cards.card import read_results, write_card
-from lace_hf import load_codec
+from hub_cards.card import codec_of, read_results, write_card
 from lace_hf.atomic import atomic_folder
 from lace_hf.bundled import BUNDLED_CODECS
 from lace_hf.cli.errors import one_line_errors
+from lace_hf.tts.loading import load_model
 
 _NOTES = Path(__file__).parent / "notes"
 
 
 def stage(arguments: argparse.Namespace, folder: Path) -> None:
     """Fill `folder` with all that is published. The model is saved afresh, so no stray file can go with it."""
-    model = load_codec(arguments.model)
+    model = load_model(arguments.model)
     results = read_results(arguments.results, model)
-    model.config.license = arguments.license or model.config.license
+    config = codec_of(model).config
+    config.license = arguments.license or config.license
     model.save_pretrained(folder)
     record = Path(BUNDLED_CODECS.get(arguments.model, arguments.model), "training.json")
     training = json.loads(shutil.copyfile(record, folder / record.name).read_bytes()) if record.exists() else None
-    notes = [_NOTES / f"{model.origin}.md"] * (model.origin in BUNDLED_CODECS) + arguments.notes
-    text = "\n".join(path.read_text(encoding="utf-8-sig") for path in notes)
+    # The credit for a bundled model's training data passes to the models that are made from it.
+    notes = [_NOTES / f"{name}.md" for name in BUNDLED_CODECS if name in (codec_of(model).origin, config.base_model)]
+    text = "\n".join(path.read_text(encoding="utf-8-sig") for path in notes + arguments.notes)
     write_card(model, arguments.repo_id, results, training, arguments.datasets, text).save(folder / "README.md")
 
 

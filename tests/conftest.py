@@ -1,5 +1,8 @@
+import os
+
 import pytest
 import soundfile
+import torch
 from hypothesis import settings
 from transformers import AutoModel
 
@@ -7,6 +10,10 @@ import lace_hf
 
 from .corpora import write_openslr, write_parquet
 from .helpers import TINY, speech, tiny_codec, tiny_tts
+
+# The models are tiny, and torch's threads slow down badly when tests share the cores.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
 
 # Seeded, and with no deadline: the first example compiles the kernels.
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)

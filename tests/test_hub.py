@@ -60,6 +60,16 @@ def test_publish_then_load_by_id(hub, online, measured, tmp_path):
     assert "(1, 1, 24000)" in online("-c", without).stdout
 
 
+def test_a_tts_model_publishes_and_its_snippet_runs(online, tts, tmp_path):
+    tts.save_pretrained(tmp_path / "model")
+    online(ROOT / "hub_cards/publish.py", "model", "someone/voice", "--license", "mit")
+    publish.main([str(tmp_path / "model"), "someone/voice", "--license", "mit", "--dry-run", str(tmp_path / "dry")])
+    card = ModelCard.load(tmp_path / "dry/README.md")
+    assert (card.data.pipeline_tag, card.data.license) == ("text-to-speech", "mit")
+    by_name = "print(lace_hf.load_tts('someone/voice').generation_config.top_p)"
+    assert re.fullmatch(r"\d+ samples at 24000 Hz\n0.8\n", online("-c", snippet(card.text) + by_name).stdout)
+
+
 def test_publishing_is_careful_with_what_is_there(hub, online, tiny, tmp_path):
     tiny.save_pretrained(tmp_path / "model")
     first = hub.add("someone/taken", tmp_path / "model")

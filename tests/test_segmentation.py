@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lace_hf.quantization.codebooks import EuclideanCodebook, ProjectedCodebook
-from lace_hf.segmentation import SEGMENTERS, Plan, segment_counts
+from lace_hf.segmentation import SEGMENTERS, Plan, dp, joint, segment_counts
 from lace_hf.segmentation.density import local_density, peak_scores
 from lace_hf.segmentation.durations import align, expand, pool, to_durations
 
@@ -169,3 +169,12 @@ def test_union_alignment_of_the_papers_figure_2():
     codes, durations = align(torch.tensor([[1, 2, 3], [4, 5, 6]]), torch.tensor([[2, 1, 2], [3, 1, 1]]))
     assert durations.tolist() == [[2, 1, 1, 1], [2, 1, 1, 1]]
     assert codes.tolist() == [[1, 2, 3, 3], [4, 4, 5, 6]]
+
+
+@pytest.mark.parametrize("length", [1, 3, 50])
+def test_the_cost_tables_of_other_devices_equal_the_cpus(length):
+    frames = torch.randn(length, 37, generator=torch.Generator().manual_seed(0))
+    np.testing.assert_allclose(dp.lag_distances(frames, 4), dp._lag_distances_fused(frames.numpy(), 4), rtol=1e-5)
+    np.testing.assert_allclose(
+        joint.codeword_costs(frames, None, 4), joint._codeword_costs_fused(frames.numpy(), 4), rtol=1e-5
+    )

@@ -139,8 +139,7 @@ def _build_codec(recipe: CodecRecipe) -> LaceCodecModel:
         return LaceCodecModel(config)
     if any(getattr(config, name) != getattr(before, name) for name in ("geometry", "backbone_type", "backbone_config")):
         raise ValueError("config changes the architecture of model. To train from scratch, set model=null.")
-    if "@" in codec.origin:
-        config.base_model = codec.origin.partition("@")[0]
+    config.base_model = codec.origin.partition("@")[0] or config.base_model
     codec.config = config
     return codec
 

@@ -79,7 +79,8 @@ class TTSTask(Task):
             weights.append(int(batch["durations"].count_nonzero()))
             for name in _LOSSES:
                 figures[name].append(float(output[name]))
-        spoken = self.model.generate(**{name: batch[name][:1] for name in _PROMPT}, seed=0)
+        prompt: dict[str, Any] = {name: batch[name][:1] for name in _PROMPT}
+        spoken = self.model.generate(**prompt, seed=0)
         metrics = {name: fmean(values, weights) for name, values in figures.items()}
         return Validation(metrics, {"spoken": spoken["audio"][0].cpu().numpy()}, sampling_rate)
 
@@ -122,5 +123,5 @@ def _codec_of(record: dict[str, Any], recipe: TTSRecipe) -> LaceCodecModel:
     codec = load_codec(name)
     if codec.fingerprint() != record["fingerprint"]:
         raise ValueError(f"The tokens in {tokens} were made with another codec than {name}: their fingerprints differ.")
-    codec.config.update(options)
+    codec.config.update({**options, "base_model": codec.origin.partition("@")[0] or codec.config.base_model})
     return codec

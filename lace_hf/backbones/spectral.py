@@ -45,7 +45,7 @@ class SpectralBackbone(Backbone):
         kernel_size: int = 5,
         encoder_layers: int = 3,
         decoder_layers: int = 4,
-        phase_iterations: int = 48,
+        phase_iterations: int = 24,
     ) -> None:
         super().__init__()
         stft_hop, remainder = divmod(geometry.hop_length, spectra_per_frame)

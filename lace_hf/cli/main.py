@@ -11,7 +11,9 @@ from .. import __version__
 from .codec import decode, demo, encode, info
 from .convert import convert
 from .errors import one_line_errors
-from .evaluate import evaluate, plot, reproduce
+from .evaluate import evaluate
+from .plot import plot
+from .reproduce import reproduce
 from .tts import speak, tokenize
 
 COMMANDS = [demo, encode, decode, info, plot, convert, evaluate, reproduce, tokenize, speak]

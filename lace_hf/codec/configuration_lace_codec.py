@@ -42,7 +42,7 @@ class LaceCodecConfig(InstalledCode, PreTrainedConfig):
         window_seconds: Longer audio is coded window by window. None codes it in one pass.
         context_seconds: The audio that the networks see on each side of a window.
         codebook_decay: The decay per training step of moving-average codebooks.
-        base_model: The Hub id of the model that these weights come from, if any.
+        base_model: The Hub id or bundled name of the model that these weights come from, if any.
         license: The licence that these weights inherit, as the Hub spells it, if known.
         fingerprints: Set on saving. See `LaceCodecModel.fingerprint`.
     """

@@ -1,6 +1,7 @@
-"""Figures. Each function returns a matplotlib `Figure`, and none needs a display."""
+"""Figures. None of them needs a display."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from ..atomic import atomic_file
 from ..data.audio import Samples
 from ..report import COLUMNS
 from .analyses import COSINE_EDGES
@@ -21,6 +23,12 @@ _CURVE_STYLES = {
 }
 
 
+def save_figure(figure: Figure, path: Path, overwrite: bool = False) -> None:
+    """Write a figure in the format of the path's suffix."""
+    with atomic_file(path, overwrite) as partial:
+        figure.savefig(partial, dpi=130, format=path.suffix[1:].lower() or "png")
+
+
 def plot_segments(audio: Samples, sampling_rate: int, durations: torch.Tensor, frame_rate: float) -> Figure:
     """A spectrogram of `(samples,)` audio, above each layer's segments from `(layers, segments)` durations."""
     seconds, longest = len(audio) / sampling_rate, int(durations.max())
@@ -30,7 +38,7 @@ def plot_segments(audio: Samples, sampling_rate: int, durations: torch.Tensor, f
 
     window = torch.hann_window(512)
     spectra = torch.stft(torch.from_numpy(audio), 512, window=window, pad_mode="constant", return_complex=True)
-    decibels = 20 * (spectra.abs() + 1e-9).log10()
+    decibels = 20 * (spectra.abs() + 1e-9).log10().numpy()
     extent = (0, seconds, 0, sampling_rate / 2000)
     top.imshow(decibels, "magma", origin="lower", aspect="auto", extent=extent, vmin=float(decibels.max()) - 80)
     top.set(ylabel="kHz")

@@ -15,7 +15,7 @@ from .. import __version__
 from ..atomic import atomic_file, check_free
 from ..names import check_names
 from .corpus import Corpus
-from .scorers import SCORERS, Judges, Pair, Ratio, Scorer, Unavailable
+from .scorers import SCORERS, Judges, Pair, Ratio, Scorer, Unavailable, public_name
 from .systems import Clip, System
 
 Results = dict[str, Any]
@@ -72,7 +72,7 @@ class Evaluator:
         rendition = system(clip)
         reference = clip.audio if rendition.reference is None else rendition.reference
         scores: dict[str, list[Ratio]] = defaultdict(list, {name: [cost] for name, cost in rendition.costs.items()})
-        failed = {}
+        failed = dict.fromkeys(self.scorers, rendition.failure) if rendition.failure else {}
         for prefix, audio in rendition.audio:
             for name, scorer in self.scorers.items():
                 try:
@@ -84,11 +84,6 @@ class Evaluator:
                     failed[prefix + name] = str(error)
         means = {name: np.mean(ratios, 0).tolist() for name, ratios in scores.items()}
         return {"id": clip.id, "speaker_id": clip.speaker_id, "scores": means, "failed": failed}
-
-
-def public_name(model: str) -> str:
-    """A Hub id as it is, and a folder by its last name alone."""
-    return Path(model).resolve().name if Path(model).is_dir() else model
 
 
 def summarise(records: list[dict[str, Any]]) -> dict[str, dict[str, Any]]:

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jiwer
@@ -159,12 +160,17 @@ SCORERS: dict[str, Callable[[Judges], Scorer]] = {
 }
 
 
+def public_name(model: str) -> str:
+    """A Hub id as it is, and a path by its last name alone. Results get published."""
+    return Path(model).resolve().name if Path(model).is_absolute() or Path(model).exists() else model
+
+
 @contextmanager
 def _loading(name: str) -> Iterator[None]:
     try:
         yield
-    except (OSError, ImportError, RuntimeError) as error:
-        raise Unavailable(f"{name} could not be loaded ({type(error).__name__})") from error
+    except (OSError, ImportError, RuntimeError, ValueError) as error:
+        raise Unavailable(f"{public_name(name)} could not be loaded ({type(error).__name__})") from error
 
 
 def _need_signal(pair: Pair, seconds: float) -> None:

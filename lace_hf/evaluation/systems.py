@@ -35,11 +35,13 @@ class Rendition(NamedTuple):
         audio: By the prefix that its scores get. That of the main result is empty.
         costs: Such as `bitrate`, `frame_rate` and `rtf`.
         reference: What to compare the audio with, if not the clip.
+        failure: Why there is no audio, if there is none.
     """
 
     audio: list[tuple[str, Samples]]
     costs: dict[str, Ratio]
     reference: Samples | None = None
+    failure: str | None = None
 
 
 class System(Protocol):
@@ -109,18 +111,21 @@ class Opus:
 
     target: int
     sampling_rate: int
-    frame_ms: int = 20
+    frame_ms: int = 60  # Better at a given bitrate than the 20 ms of calls, and latency does not count here.
 
     @classmethod
     def matched(cls, bitrate: float, clips: Iterable[Clip], sampling_rate: int) -> "Opus":
-        """The setting whose payload on `clips` comes nearest to `bitrate`, which Opus takes only as a hint."""
-        audio, misses = [clip.audio for clip in clips], {}
-        opus, seconds = cls(round(bitrate), sampling_rate), sum(map(len, audio)) / sampling_rate
-        while len(misses) < 5 and opus not in misses and min(misses.values(), default=1) > 0.005:
-            spent = sum(8 * packet.size for samples in audio for packet in opus._encode(samples)[0]) / seconds
-            misses[opus] = abs(spent / bitrate - 1)
-            opus = cls(min(max(round(opus.target * bitrate / spent), 500), 256_000), sampling_rate)
-        return min(misses, key=misses.__getitem__)
+        """The lowest setting that spends at least `bitrate` on `clips`.
+
+        Opus takes its setting as a hint, and its payload jumps where it widens its band, so an exact match may not exist.
+        """
+        audio = [clip.audio for clip in clips]
+        seconds, low, high = sum(map(len, audio)) / sampling_rate, bitrate * 0.8, bitrate * 1.4
+        while high > 1.005 * low:
+            middle = cls(round((low + high) / 2), sampling_rate)
+            spent = sum(8 * packet.size for samples in audio for packet in middle._encode(samples)[0]) / seconds
+            low, high = (middle.target, high) if spent < bitrate else (low, middle.target)
+        return cls(round(high), sampling_rate)
 
     def describe(self) -> dict[str, Any]:
         return {"kind": "opus", **asdict(self), "pyav": av.__version__}

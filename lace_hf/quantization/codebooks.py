@@ -69,7 +69,7 @@ class EuclideanCodebook(Codebook):
 
     def scores(self, vectors: torch.Tensor) -> torch.Tensor:
         embed = self.embed.float()
-        return torch.addmm(torch.linalg.vecdot(embed, embed), vectors, embed.T, beta=-0.5)
+        return torch.addmm(torch.linalg.vector_norm(embed, dim=-1).square(), vectors, embed.T, beta=-0.5)
 
     def decode(self, codes: torch.Tensor) -> torch.Tensor:
         return F.embedding(codes, self.embed).float()

@@ -16,13 +16,34 @@ def pooling_costs(frames: torch.Tensor, max_duration: int) -> Floats:
     """`(max_duration, frames)`: entry `[s - 1, t]` is the scatter of the `s` frames that end at frame `t`."""
     # Scatter is the sum of squared distances over pairs, divided by s. Unlike the difference of sums of squares, that
     # form does not cancel when neighbours are alike, which is where the choice matters.
-    distances = frames.new_zeros(max_duration, len(frames))
-    for lag in range(1, min(max_duration, len(frames))):
-        distances[lag, lag:] = (frames[lag:] - frames[:-lag]).square_().sum(-1)
-    pairs = distances.cpu().double().numpy().cumsum(0)
+    if frames.is_cpu:
+        pairs = _lag_distances_fused(frames.contiguous().numpy(), max_duration).cumsum(0)
+    else:
+        pairs = lag_distances(frames, max_duration).cumsum(0)
     for lag in range(1, max_duration):
         pairs[lag, 1:] += pairs[lag - 1, :-1]
     return pairs / np.arange(1, max_duration + 1)[:, None]
+
+
+def lag_distances(frames: torch.Tensor, max_duration: int) -> Floats:
+    """`(max_duration, frames)`: each frame's squared distance to the one `lag` before it, computed on their device."""
+    distances = frames.new_zeros(max_duration, len(frames))
+    for lag in range(1, min(max_duration, len(frames))):
+        distances[lag, lag:] = (frames[lag:] - frames[:-lag]).square_().sum(-1)
+    return distances.cpu().double().numpy()
+
+
+@numba.njit(cache=True, nogil=True, fastmath={"reassoc", "contract"})
+def _lag_distances_fused(frames: np.ndarray, max_duration: int) -> Floats:
+    """The same on a CPU, in one pass over the frames."""
+    distances = np.zeros((max_duration, len(frames)))
+    for frame in range(len(frames)):
+        for lag in range(1, min(max_duration, frame + 1)):
+            later, earlier, total = frames[frame], frames[frame - lag], np.float32(0)
+            for i in range(len(later)):
+                total += (later[i] - earlier[i]) * (later[i] - earlier[i])
+            distances[lag, frame] = total
+    return distances
 
 
 def cheapest_ends(costs: Floats, plan: Plan) -> Bools:
@@ -67,10 +88,10 @@ def _solve(costs: Floats, offsets: Ints, counts: Ints) -> Bools:
     return ends
 
 
-@numba.njit(cache=True, inline="always")
+@numba.njit(cache=True)
 def _relax(best: Floats, choice: np.ndarray, previous: Floats, costs: Floats, size: int) -> None:
     for j in range(len(best)):
-        total = previous[j] + costs[j]
-        if total < best[j]:
-            best[j] = total
-            choice[j] = size
+        # Selects in place of a branch let the compiler vectorise this loop.
+        total, held, chosen = previous[j] + costs[j], best[j], choice[j]
+        best[j] = total if total < held else held
+        choice[j] = np.uint8(size) if total < held else chosen

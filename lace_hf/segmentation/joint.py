@@ -1,5 +1,7 @@
 """The same dynamic programme, charged with the error that is left after quantization."""
 
+import numba
+import numpy as np
 import torch
 
 from .dp import cheapest_ends
@@ -10,7 +12,11 @@ from .plan import Floats, Plan, Scorer, Segments
 def segment_joint(frames: torch.Tensor, plan: Plan, codebook: Scorer) -> Segments:
     """The segments whose frames lie closest, in summed squared distance, to the codewords that they get."""
     scores = codebook.scores(frames)
-    ends = cheapest_ends(codeword_costs(scores, codebook.gains(frames), plan.max_duration), plan)
+    gains = codebook.gains(frames)
+    if scores.is_cpu and gains is None:
+        ends = cheapest_ends(_codeword_costs_fused(scores.numpy(), plan.max_duration), plan)
+    else:
+        ends = cheapest_ends(codeword_costs(scores, gains, plan.max_duration), plan)
     # Scores are affine, so a mean's scores are the mean of its frames' scores: no second product is needed.
     return Segments(ends, pool(scores, to_durations(ends, frames.device)).argmax(-1))
 
@@ -34,3 +40,28 @@ def codeword_costs(scores: torch.Tensor, gains: torch.Tensor | None, max_duratio
             gain = torch.cat([gains[i : num_frames - lag + i].gather(-1, codes) for i in range(lag + 1)], -1).sum(-1)
         costs[lag, lag:] = -2 * gain
     return costs.cpu().double().numpy()
+
+
+@numba.njit(cache=True, nogil=True)
+def _codeword_costs_fused(scores: np.ndarray, max_duration: int) -> Floats:
+    """The same on a CPU where the scores are the gains, with the sums kept in the cache."""
+    costs, summed = np.zeros((max_duration, len(scores))), np.empty_like(scores[0])
+    # The compiler vectorises a maximum over integers but not over floats. As integers, positive floats keep their
+    # order and negative ones reverse it, which flipping their lower bits undoes.
+    bits, best = summed.view(np.int32), np.empty(1, np.int32)
+    for frame in range(len(scores)):
+        summed[:] = 0
+        for lag in range(min(max_duration, frame + 1)):
+            row, largest = scores[frame - lag], np.int32(-(2**31))
+            for code in range(len(row)):
+                summed[code] += row[code]
+            for code in range(len(row)):
+                largest = max(largest, _flip_if_negative(bits[code]))
+            best[0] = _flip_if_negative(largest)
+            costs[lag, frame] = -2 * best.view(np.float32)[0]
+    return costs
+
+
+@numba.njit(cache=True)
+def _flip_if_negative(bits: np.int32) -> np.int32:
+    return np.int32(bits ^ ((bits >> 31) & 0x7FFFFFFF))

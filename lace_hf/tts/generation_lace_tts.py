@@ -51,8 +51,15 @@ def generation_config_for(**settings: Any) -> GenerationConfig:
 class LaceGenerationMixin(GenerationMixin):
     """`generate` for `LaceTTSForCausalLM`. It inherits only so that transformers saves its generation config."""
 
+    def sampling(self, generation_config: GenerationConfig | None = None, **settings: Any) -> Sampling:
+        """The settings that `generate` would use, given the same keywords."""
+        given = {name: value for name, value in settings.items() if name not in _PIPELINE_KEYWORDS}
+        check_names(given, _SETTINGS, "generation setting")
+        saved = {name: getattr(generation_config or self.generation_config, name, None) for name in _SETTINGS}
+        return Sampling(**{name: value for name, value in [*saved.items(), *given.items()] if value is not None})
+
     @torch.no_grad()
-    def generate(  # type: ignore[override]
+    def generate(  # type: ignore[override,misc]
         self: "LaceTTSForCausalLM",
         input_ids: torch.Tensor,
         attention_mask: torch.Tensor | None = None,
@@ -78,7 +85,7 @@ class LaceGenerationMixin(GenerationMixin):
         """
         if self.training:
             raise ValueError("The model is in training mode, where dropout would spoil the speech. Call model.eval().")
-        sampling = _sampling(generation_config or self.generation_config, settings)
+        sampling = self.sampling(generation_config, **settings)
         reference = self.reference_tokens(reference_values, reference_mask, reference_codes, reference_durations)
         embeddings, mask = self.embed_prompt(input_ids, attention_mask, reference)
         phonemes = (torch.ones_like(input_ids) if attention_mask is None else attention_mask).sum(-1).to(self.device)
@@ -112,10 +119,3 @@ class LaceGenerationMixin(GenerationMixin):
             audio_lengths=decoded.audio_lengths,
             stop_reasons=["length" if was_cut_off else "end" for was_cut_off in unfolding.was_cut_off.tolist()],
         )
-
-
-def _sampling(config: GenerationConfig, settings: dict[str, Any]) -> Sampling:
-    given = {name: value for name, value in settings.items() if name not in _PIPELINE_KEYWORDS}
-    check_names(given, _SETTINGS, "generation setting")
-    saved = {name: getattr(config, name, None) for name in _SETTINGS}
-    return Sampling(**{name: value for name, value in [*saved.items(), *given.items()] if value is not None})

@@ -50,7 +50,7 @@ class LacePhonemeTokenizer(InstalledCode, PreTrainedTokenizer):
     def get_vocab(self) -> dict[str, int]:
         return dict(self.ids)
 
-    def tokenize(self, text: str, **kwargs: Any) -> list[str]:
+    def tokenize(self, text: str, **kwargs: Any) -> list[str]:  # type: ignore[override]
         """The symbols of `text`."""
         if not text.strip():
             raise ValueError("The text is empty.")

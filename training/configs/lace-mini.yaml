@@ -12,7 +12,7 @@ config:
     kernel_size: 5
     encoder_layers: 3
     decoder_layers: 4
-    phase_iterations: 48
+    phase_iterations: 24
   latent_size: 96
   num_codebooks: 32
   codebook_size: 1024

@@ -1,0 +1,51 @@
+"""Where the time of a whole encode and decode goes, for 10 s of the demo clip."""
+
+import argparse
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+import lace_hf
+from lace_hf.backbones.phase import rebuild_waveform
+from lace_hf.backbones.spectral import SpectralBackbone
+from lace_hf.bundled import DEFAULT_CODEC, DEMO_CLIP
+from lace_hf.data.audio import read_mono
+from lace_hf.quantization.residual import quantize_layers
+from lace_hf.report import markdown_table
+
+from .timing import hardware, race
+
+SECONDS = 10
+
+
+@torch.no_grad()
+def stages(model: str, device: str, rounds: int) -> str:
+    codec = lace_hf.load_codec(model).to(device)
+    backbone, rate = codec.backbone, codec.config.sampling_rate
+    audio = torch.from_numpy(np.resize(read_mono(DEMO_CLIP, rate), SECONDS * rate))[None, None].to(device)
+    (latents,), tokens = codec.latent_windows(audio), codec.encode(audio)
+    contenders: dict[str, Callable[[], object]] = {
+        "encode and decode": lambda: codec.decode(**codec.encode(audio)),
+        "encoder": lambda: codec.latent_windows(audio),
+        "quantizer": lambda: quantize_layers(
+            latents, np.array([len(latents)]), codec.codebooks, codec.config.options()
+        ),
+        "decoder": lambda: codec.decode(**tokens),
+    }
+    if isinstance(backbone, SpectralBackbone):
+        magnitudes = backbone.stft.analyse(audio[0]).abs()
+        contenders["  its phase"] = lambda: rebuild_waveform(magnitudes, backbone.stft, backbone.phase_iterations)
+    seconds = race(contenders, rounds)
+    whole = seconds["encode and decode"]
+    rows = ([name, f"{1000 * t:.0f}", f"{t / whole:.0%}", f"{t / SECONDS:.4f}"] for name, t in seconds.items())
+    return markdown_table(["stage", "ms", "share", "real-time factor"], rows)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=DEFAULT_CODEC)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--rounds", type=int, default=9)
+    arguments = parser.parse_args()
+    print(hardware(arguments.device), stages(**vars(arguments)), sep="\n\n")

@@ -1,0 +1,32 @@
+"""Timing that can be compared within one run."""
+
+import os
+import platform
+import time
+from collections.abc import Callable, Mapping
+from statistics import median
+
+import torch
+
+
+def race(contenders: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+    """Median seconds of each. They take turns, so a busy moment slows all alike, after a round to warm up."""
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds + 1):
+        for name, run in contenders.items():
+            start = _now()
+            run()
+            times[name].append(_now() - start)
+    return {name: median(seconds[1:]) for name, seconds in times.items()}
+
+
+def hardware(device: str = "cpu") -> str:
+    """One line on what ran the benchmark."""
+    name = torch.cuda.get_device_name(device) if device.startswith("cuda") else platform.machine()
+    return f"{name}, {torch.get_num_threads()} threads on {os.cpu_count()} cores, torch {torch.__version__}"
+
+
+def _now() -> float:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
