@@ -138,12 +138,13 @@ def test_a_run_does_not_take_over_a_folder(small, tmp_path):
         recipe = read_recipe(CodecRecipe, CONFIGS / "lace-mini.yaml", [*small, *from_scratch(), "steps=1", *changes])
         return train(recipe, lambda: CodecTask(recipe))
 
-    run()
+    (run() / "notes.txt").write_text("mine")
     with pytest.raises(ValueError, match=r"other settings \(data.batch_size\)"):
         run("data.batch_size=3")
     with pytest.raises(FileExistsError, match="holds no run"):
         run(f"output_dir={tmp_path}")
     assert json.loads((run("steps=2") / "training.json").read_text())["steps"] == 2
+    assert (tmp_path / "run/model/notes.txt").exists()
 
 
 def test_a_published_discriminator_that_fits_is_used(small, tmp_path):

@@ -71,10 +71,14 @@ def test_many_calls_and_threads_share_one_backend():
     assert phonemes._backend.cache_info().misses == built
 
 
-def test_the_tokenizer_saves_its_language(tmp_path):
-    LaceTTSConfig(language="de").save_pretrained(tmp_path)
+def test_the_tokenizer_saves_its_language_and_symbols(tmp_path):
+    LaceTTSConfig(language="de", symbols="ba").save_pretrained(tmp_path)
     loaded = AutoTokenizer.from_pretrained(tmp_path)
-    assert (type(loaded), loaded.language, loaded.get_vocab()) == (LacePhonemeTokenizer, "de", TOKENIZER.get_vocab())
+    assert (type(loaded), loaded.language, loaded.get_vocab()) == (
+        LacePhonemeTokenizer,
+        "de",
+        {"<pad>": 0, "b": 1, "a": 2},
+    )
 
 
 def test_without_espeak_the_cause_is_named_and_the_rest_works(tmp_path):

@@ -85,8 +85,12 @@ class RunFolder:
         if self.accelerator.is_main_process:
             shutil.rmtree(partial, ignore_errors=True)
             shutil.copytree(self.checkpoint(self.recipe.steps) / "model", partial)
-            shutil.rmtree(model, ignore_errors=True)
-            partial.rename(model)
+            if not model.exists():
+                return partial.rename(model)
+            # A run that was made longer replaces its model, but keeps whatever the user has put beside it.
+            for file in partial.iterdir():
+                file.replace(model / file.name)
+            partial.rmdir()
         return model
 
     def _saved_steps(self) -> list[int]:

@@ -4,13 +4,14 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
+from datetime import timedelta
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from accelerate import Accelerator, DistributedDataParallelKwargs
+from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
 from accelerate.utils import send_to_device, set_seed
 from tqdm.auto import tqdm
 
@@ -65,8 +66,12 @@ def train(recipe: Recipe, build_task: Callable[[], Task]) -> Path:
         mixed_precision=recipe.mixed_precision,
         log_with=recipe.log_with,
         project_dir=recipe.output_dir,
-        # Codebooks keep themselves equal across processes, and discriminators sit out some steps.
-        kwargs_handlers=[DistributedDataParallelKwargs(broadcast_buffers=False, find_unused_parameters=True)],
+        kwargs_handlers=[
+            # Codebooks keep themselves equal across processes, and discriminators sit out some steps.
+            DistributedDataParallelKwargs(broadcast_buffers=False, find_unused_parameters=True),
+            # The other processes wait while the first downloads and prepares the data, which can take hours.
+            InitProcessGroupKwargs(timeout=timedelta(hours=24)),
+        ],
     )
     set_seed(recipe.seed)
     with accelerator.main_process_first():

@@ -28,7 +28,7 @@ class LaceTTSConfig(InstalledCode, PreTrainedConfig):
     Args:
         codec_config: The codec that the model holds. Its default options are those of the model's tokens.
         language: The espeak-ng language of the text.
-        vocab_size: Phoneme symbols.
+        symbols: The phoneme symbols, as for `LacePhonemeTokenizer`.
         max_phonemes: The longest text, in symbols.
         hidden_size, num_hidden_layers, num_attention_heads, intermediate_size, dropout: Those of the decoder.
         duration_loss_weight: The weight of the durations' focal loss. That of the codes' cross-entropy is 1.
@@ -40,7 +40,7 @@ class LaceTTSConfig(InstalledCode, PreTrainedConfig):
 
     codec_config: Any = None
     language: str = "en-us"
-    vocab_size: int = len(SYMBOLS)
+    symbols: str = SYMBOLS
     max_phonemes: int = 600
     hidden_size: int = 1024
     num_hidden_layers: int = 24
@@ -63,7 +63,7 @@ class LaceTTSConfig(InstalledCode, PreTrainedConfig):
         if self.hidden_size % (2 * self.num_attention_heads):
             raise ValueError(f"hidden_size {self.hidden_size} must be an even multiple of num_attention_heads.")
         return GPTNeoXConfig(
-            vocab_size=self.vocab_size,
+            vocab_size=1 + len(self.symbols),
             hidden_size=self.hidden_size,
             num_hidden_layers=self.num_hidden_layers,
             num_attention_heads=self.num_attention_heads,
@@ -77,7 +77,7 @@ class LaceTTSConfig(InstalledCode, PreTrainedConfig):
     def processor(self) -> LaceTTSProcessor:
         """The processor that makes this model's inputs."""
         extractor = LaceFeatureExtractor(self.codec_config.sampling_rate)
-        return LaceTTSProcessor(extractor, LacePhonemeTokenizer(language=self.language))
+        return LaceTTSProcessor(extractor, LacePhonemeTokenizer(self.symbols, self.language))
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
         """Save the config with the processor and the loader file, so that any saved folder is complete."""

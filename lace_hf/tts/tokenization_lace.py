@@ -1,7 +1,5 @@
 """Text to phoneme ids."""
 
-import json
-from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedTokenizer
@@ -10,29 +8,27 @@ from ..auto_map import InstalledCode, auto_map
 from .phonemes import PUNCTUATION, phonemize
 
 _PAD = "<pad>"
-_VOCAB_FILE = "vocab.json"
 # The IPA has whole Unicode blocks for its letters, modifiers and diacritics, and borrows a few letters from others.
 _IPA = [*range(ord("a"), ord("z") + 1), *range(0x250, 0x370), *map(ord, "æçðøħŋœβθχᵻᵿᵐⁿᵑᵝ123456789-^")]
-SYMBOLS = (_PAD, " ", *PUNCTUATION, *map(chr, _IPA))
+SYMBOLS = " " + PUNCTUATION + "".join(map(chr, _IPA))
 
 
 class LacePhonemeTokenizer(InstalledCode, PreTrainedTokenizer):
     """One id for each IPA symbol, space or punctuation mark. A symbol that it lacks is an error, never dropped.
 
     Args:
-        vocab_file: A JSON list of symbols. The default covers the IPA.
+        symbols: One character for each id from 1 up. The default covers the IPA. Id 0 is padding.
         language: A language of espeak-ng.
         do_phonemize: False takes the text as IPA already, and needs no espeak-ng.
     """
 
-    vocab_files_names = {"vocab_file": _VOCAB_FILE}  # noqa: RUF012 (transformers' convention)
-    model_input_names = ["input_ids", "attention_mask"]  # noqa: RUF012
+    model_input_names = ["input_ids", "attention_mask"]  # noqa: RUF012 (transformers' convention)
 
     def __init__(
-        self, vocab_file: str | None = None, language: str = "en-us", do_phonemize: bool = True, **kwargs: Any
+        self, symbols: str = SYMBOLS, language: str = "en-us", do_phonemize: bool = True, **kwargs: Any
     ) -> None:
-        self.symbols = list(json.loads(Path(vocab_file).read_bytes()) if vocab_file else SYMBOLS)
-        self.ids = {symbol: index for index, symbol in enumerate(self.symbols)}
+        self.tokens = [_PAD, *symbols]
+        self.ids = {symbol: index for index, symbol in enumerate(self.tokens)}
         self.language, self.do_phonemize = language, do_phonemize
         fixed = {
             "pad_token": _PAD,
@@ -41,11 +37,11 @@ class LacePhonemeTokenizer(InstalledCode, PreTrainedTokenizer):
             "split_special_tokens": True,
             "auto_map": {"AutoTokenizer": [auto_map({"": type(self).__name__})[""], None]},
         }
-        super().__init__(language=language, do_phonemize=do_phonemize, **kwargs | fixed)
+        super().__init__(symbols=symbols, language=language, do_phonemize=do_phonemize, **kwargs | fixed)
 
     @property
     def vocab_size(self) -> int:
-        return len(self.symbols)
+        return len(self.tokens)
 
     def get_vocab(self) -> dict[str, int]:
         return dict(self.ids)
@@ -65,12 +61,11 @@ class LacePhonemeTokenizer(InstalledCode, PreTrainedTokenizer):
         return self.ids[token]
 
     def _convert_id_to_token(self, index: int) -> str:
-        return self.symbols[index]
+        return self.tokens[index]
 
     def convert_tokens_to_string(self, tokens: list[str]) -> str:
         return "".join(tokens)
 
     def save_vocabulary(self, save_directory: str, filename_prefix: str | None = None) -> tuple[str, ...]:
-        path = Path(save_directory, "-".join(filter(None, [filename_prefix, _VOCAB_FILE])))
-        path.write_text(json.dumps(self.symbols, ensure_ascii=False), encoding="utf-8")
-        return (str(path),)
+        """Writes nothing: the symbols are saved with the tokenizer's other arguments."""
+        return ()
