@@ -50,9 +50,10 @@ def test_a_bare_folder(folder):
     assert len(load_speech(folder, "007")) == 2
 
 
-def test_metadata_as_a_spreadsheet_saves_it(folder):
+@pytest.mark.parametrize("delimiter", ",;\t")
+def test_metadata_as_a_spreadsheet_saves_it(folder, delimiter):
     table = '\ufeffFile_Name,speaker_id,text_normalized\r\n\r\n007\\a.wav,007,"Yes, “NA”."\r\n,,\r\nZoë/a.wav , ,NA\r\n'
-    (folder / "metadata.csv").write_bytes(table.encode())
+    (folder / "metadata.csv").write_bytes(table.replace(",", delimiter).replace(f"Yes{delimiter}", "Yes,").encode())
     rows = load_speech(folder)
     assert (list(rows["speaker_id"]), list(rows["text_normalized"])) == (["007", "Zoë"], ["Yes, “NA”.", "NA"])
 
@@ -60,7 +61,7 @@ def test_metadata_as_a_spreadsheet_saves_it(folder):
 @pytest.mark.parametrize(
     ("table", "message"),
     [
-        (b"file_name;text\n007/a.wav;Hi", "comma-separated"),
+        (b"path,text\n007/a.wav,Hi", "header that has file_name"),
         (b"file_name,text\n007/a.wav,Yes, please", "row 2: more cells"),
         (b'file_name,text\n007/a.wav,"Yes\n007/b.FLAC,No', "Cannot read"),
         (b"file_name\n007/a.wav\nlost.wav", "row 3: there is no file"),

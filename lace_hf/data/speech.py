@@ -2,6 +2,7 @@
 
 import csv
 import glob
+import io
 import os
 from pathlib import Path
 from typing import TypeAlias
@@ -132,17 +133,17 @@ def _folder_rows(folder: Path) -> list[_Row]:
 
 def _table_entries(table: Path) -> list[tuple[Path, _Row]]:
     try:
-        with table.open(encoding="utf-8-sig", newline="") as stream:
-            lines = [
-                (line, [cell.strip() for cell in cells])
-                for line, cells in enumerate(csv.reader(stream, strict=True), 1)
-            ]
+        text = table.read_text(encoding="utf-8-sig")
+        # Where a comma is the decimal mark, spreadsheets separate with semicolons. The header shows which it is.
+        delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
+        reader = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True)
+        lines = [(line, [cell.strip() for cell in cells]) for line, cells in enumerate(reader, 1)]
     except (UnicodeDecodeError, csv.Error) as error:
-        raise ValueError(f"Cannot read {table}: {error}. Save it as comma-separated UTF-8.") from error
+        raise ValueError(f"Cannot read {table}: {error}. Save it as CSV in UTF-8.") from error
     lines = [(line, cells) for line, cells in lines if any(cells)]
     header = [name.lower() for name in lines[0][1]] if lines else []
     if "file_name" not in header or len(lines) < 2:
-        raise ValueError(f"{table} must be comma-separated, with a header that has file_name and then a row per clip.")
+        raise ValueError(f"{table} must start with a header that has file_name, and then have a row per clip.")
     entries = []
     for line, cells in lines[1:]:
         if any(cells[len(header) :]):
