@@ -14,14 +14,14 @@ if not __package__:
     # Run as a file, this sees its own folder but not the `hub_cards` package that the folder is.
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
-from huggingface_hub import HfApi
-from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError
+from huggingface_hub import HfApi, get_token
 from huggingface_hub.utils import validate_repo_id
 
 from hub_cards.card import codec_of, read_results, write_card
 from lace_hf.atomic import atomic_folder
 from lace_hf.bundled import BUNDLED_CODECS
 from lace_hf.cli.errors import one_line_errors
+from lace_hf.hub import hub_errors
 from lace_hf.tts.loading import load_model
 
 _NOTES = Path(__file__).parent / "notes"
@@ -44,17 +44,19 @@ def stage(arguments: argparse.Namespace, folder: Path) -> None:
 
 def upload(folder: Path, repo_id: str, private: bool, force: bool) -> str:
     """Publish `folder` in one commit, and return the commit's address."""
+    if get_token() is None:
+        raise PermissionError("You are not logged in to the Hub. Run `hf auth login`.")
     api = HfApi()
-    try:
-        existing = api.model_info(repo_id)
-    except RepositoryNotFoundError:
-        api.create_repo(repo_id, private=private)
-    else:
-        if private and not existing.private:
-            raise ValueError(f"{repo_id} exists and is public, so --private would not hide the model. Choose another.")
-        if not force and any(file.rfilename != ".gitattributes" for file in existing.siblings or []):
-            raise ValueError(f"{repo_id} already holds files. To replace its model and card, pass --force.")
-    return api.upload_folder(repo_id=repo_id, folder_path=folder, commit_message="Publish a LACE model").commit_url
+    with hub_errors(repo_id):
+        existing = api.model_info(repo_id) if api.repo_exists(repo_id) else None
+    if existing and private and not existing.private:
+        raise ValueError(f"{repo_id} exists and is public, so --private would not hide the model. Choose another.")
+    if existing and not force and any(file.rfilename != ".gitattributes" for file in existing.siblings or []):
+        raise ValueError(f"{repo_id} already holds files. To replace its model and card, pass --force.")
+    with hub_errors(repo_id):
+        if existing is None:
+            api.create_repo(repo_id, private=private)
+        return api.upload_folder(repo_id=repo_id, folder_path=folder, commit_message="Publish a LACE model").commit_url
 
 
 def main(argv: list[str]) -> None:
@@ -76,10 +78,7 @@ def main(argv: list[str]) -> None:
     with atomic_folder(arguments.dry_run) if arguments.dry_run else tempfile.TemporaryDirectory() as folder:
         stage(arguments, Path(folder))
         if not arguments.dry_run:
-            try:
-                print("Published:", upload(Path(folder), arguments.repo_id, arguments.private, arguments.force))
-            except HfHubHTTPError as error:
-                raise OSError(f"The Hub refused. If you are not logged in, run `hf auth login`.\n{error}") from error
+            print("Published:", upload(Path(folder), arguments.repo_id, arguments.private, arguments.force))
     if arguments.dry_run:
         print(f"{arguments.dry_run} holds what would be published.")
 

@@ -62,9 +62,9 @@ def results_table(rows: Mapping[str, Mapping[str, Any]], without: Iterable[str] 
 
 
 def describe_data(data: Mapping[str, Any]) -> str:
-    """Such as "50 of the 147 clips of dev"."""
+    """Such as "50 of the 147 clips of dev", as plain text."""
     share = f"{data['clips']:,} of the {data['of']:,}" if data["clips"] < data["of"] else f"the {data['clips']:,}"
-    return f"{share} clips of {escape(data['name'])}" + (f" ({escape(data['split'])})" if data["split"] else "")
+    return f"{share} clips of {data['name']}" + (f" ({data['split']})" if data["split"] else "")
 
 
 def _cell(metric: Mapping[str, Any] | None, column: Column) -> str:
@@ -80,7 +80,7 @@ def _cell(metric: Mapping[str, Any] | None, column: Column) -> str:
 
 
 def _notes(results: Mapping[str, Any]) -> Iterable[str]:
-    yield f"Measured on {describe_data(results['setup']['data'])}."
+    yield f"Measured on {escape(describe_data(results['setup']['data']))}."
     if any(metric["low"] is not None for metric in results["metrics"].values()):
         yield "The ranges are 95% intervals, bootstrapped by speaker."
     for name, model in results["setup"]["scorers"].items():

@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any, NamedTuple, Unpack
 
 import torch
 from tqdm.auto import tqdm
@@ -27,6 +27,7 @@ with needs_extra("train"):
 VERSION = 1
 _RECORD = "lace_tokens.json"
 _CLIPS_PER_FILE = 500
+_UNREADABLE = b"lace_unreadable"
 _SCHEMA = pa.schema(
     {
         "id": pa.string(),
@@ -40,6 +41,14 @@ _SCHEMA = pa.schema(
 )
 
 
+class Report(NamedTuple):
+    """How many clips a token set has, how many of those lack text, and the ids of the clips that it leaves out."""
+
+    clips: int
+    without_text: int
+    unreadable: list[str]
+
+
 def write_tokens(
     source: str | os.PathLike[str],
     folder: str | os.PathLike[str],
@@ -47,8 +56,10 @@ def write_tokens(
     split: str | None = None,
     align: bool = True,
     **options: Unpack[Overrides],
-) -> None:
+) -> Report:
     """Tokenize speech into `folder`. Run again after an interruption, it keeps the files that are done.
+
+    A clip that cannot be read is left out and reported, so that it does not cost the hours before it.
 
     Args:
         source, split: As for `load_speech`. Channels are mixed down.
@@ -58,14 +69,13 @@ def write_tokens(
         options: As for `LaceCodecModel.encode`.
     """
     chosen, speech = codec.config.options(**options), load_speech(source, split)
-    ids = zlib.crc32("\n".join(speech["id"]).encode())
     record = {
         "version": VERSION,
         "codec": codec.origin,
         "fingerprint": codec.fingerprint(),
         "options": asdict(chosen),
         "aligned": align,
-        "data": {"hub_id": hub_id_of(source), "split": split, "clips": len(speech), "ids_crc32": ids},
+        "data": {"hub_id": hub_id_of(source), "split": split, "clips": len(speech), "crc32": _checksum(speech)},
         "files": -(-len(speech) // _CLIPS_PER_FILE),
     }
     _claim(Path(folder), json.loads(json.dumps(record)))
@@ -75,12 +85,17 @@ def write_tokens(
             if path.exists():
                 progress.update(len(clips))
                 continue
-            rows = []
+            rows, unreadable = [], []
             for clip in clips:
-                rows.append(_token_row(clip, codec, align, options))
+                try:
+                    rows.append(_token_row(clip, codec, align, options))
+                except (ValueError, OSError):
+                    unreadable.append(clip["id"])
                 progress.update()
+            schema = _SCHEMA.with_metadata({_UNREADABLE: json.dumps(unreadable)})
             with atomic_file(path) as partial:
-                pq.write_table(pa.Table.from_pylist(rows, _SCHEMA), partial)
+                pq.write_table(pa.Table.from_pylist(rows, schema), partial)
+    return _report(list(_files(Path(folder), record)), source)
 
 
 def read_tokens(folder: str | os.PathLike[str]) -> tuple[datasets.Dataset, dict[str, Any]]:
@@ -90,6 +105,23 @@ def read_tokens(folder: str | os.PathLike[str]) -> tuple[datasets.Dataset, dict[
     if missing := sum(not path.exists() for path in paths):
         raise ValueError(f"{folder} lacks {missing} of its {len(paths)} files. Run the same `lace tokenize` again.")
     return datasets.load_dataset("parquet", data_dir=str(paths[0].parent), split="train"), record
+
+
+def _checksum(speech: datasets.Dataset) -> int:
+    """Changes with any clip's id, speaker or text, and with the size or time of an audio file."""
+    columns = [list(speech[name]) for name in ("id", "speaker_id", "text_normalized")]
+    if speech[0]["audio"]["bytes"] is None:
+        stats = (Path(cell["path"]).stat() for cell in speech["audio"])
+        columns.append([(stat.st_size, int(stat.st_mtime)) for stat in stats])
+    return zlib.crc32(json.dumps(columns).encode())
+
+
+def _report(paths: list[Path], source: str | os.PathLike[str]) -> Report:
+    texts = [text for path in paths for text in pq.read_table(path, columns=["text"])["text"].to_pylist()]
+    if not texts:
+        raise ValueError(f"None of the clips of {source} could be read.")
+    unreadable = [name for path in paths for name in json.loads(pq.read_schema(path).metadata[_UNREADABLE])]
+    return Report(len(texts), sum(not text for text in texts), unreadable)
 
 
 def _files(folder: Path, record: dict[str, Any]) -> Iterator[Path]:
@@ -122,10 +154,7 @@ def _claim(folder: Path, record: dict[str, Any]) -> None:
 
 def _token_row(clip: dict[str, Any], codec: LaceCodecModel, align: bool, options: Overrides) -> dict[str, Any]:
     audio = torch.from_numpy(read_mono(clip["audio"], codec.config.sampling_rate))
-    try:
-        tokens = codec.encode(audio[None, None], **options)
-    except ValueError as error:
-        raise ValueError(f"Clip {clip['id']}: {error}") from error
+    tokens = codec.encode(audio[None, None], **options)
     tokens = union_align(tokens) if align else tokens
     return {
         "id": clip["id"],

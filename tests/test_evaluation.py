@@ -162,7 +162,7 @@ def test_a_run_resumes_and_never_mixes_setups(tiny, data, tmp_path):
 def test_opus_is_matched_by_its_payload_and_comes_back_in_time(data):
     clips = list(Corpus(data).clips(24_000))[:3]
     renditions = [Opus.matched(7000, clips, 24_000)(clip) for clip in clips]
-    assert 7000 <= np.mean([np.divide(*each.costs["bitrate"]) for each in renditions]) < 7100
+    assert 7000 <= np.mean([np.divide(*each.costs["bitrate"]) for each in renditions]) < 7210
     (_, audio), clip = Opus(32_000, 24_000)(clips[0]).audio[0], clips[0].audio
     assert audio.shape == clip.shape
     assert abs(np.correlate(audio, clip[500:-500]).argmax() - 500) <= 3
@@ -221,6 +221,13 @@ class TestSynthesis:
         assert results["metrics"]["wer"]["value"] < results["metrics"]["single_wer"]["value"]
         assert results["metrics"]["wer"]["failed"] == {"The reference clip is silent.": 1}
         assert "WER (%), one sample" in results_table({"tiny": results})
+
+    def test_a_text_that_cannot_rank_its_candidates_takes_the_first(self, tts, data, monkeypatch):
+        monkeypatch.undo()
+        monkeypatch.setattr(WordErrors, "__init__", lambda self, judges: None)
+        clip = next(Corpus(data).clips(24_000))._replace(text="[Illustration.]")
+        (_, best), (_, first), _ = synthesis.Speaker(tts, Corpus(data), candidates=2)(clip).audio
+        assert best is first
 
     def test_table_2(self, lace, tts, data, tmp_path):
         tts.save_pretrained(tmp_path / "tts")

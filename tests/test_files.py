@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lace_hf import decode_file, describe_file, encode_file
-from lace_hf.data.audio import resample_stream, resampled_length
+from lace_hf.data.audio import create_audio, resample_stream, resampled_length
 
 from .helpers import speech, tiny_codec
 
@@ -59,6 +59,12 @@ def test_channels_are_kept_apart_and_at_their_level(tmp_path, mini, name):
     assert decoded.shape == soundfile.read(tmp_path / name)[0].shape
     assert decoded[:, 0].std() == pytest.approx(left.std(), rel=0.15)
     assert decoded[:, 1].std() < 0.01 * left.std()
+
+
+def test_a_long_window_at_a_high_rate_can_be_written_as_vorbis(tmp_path):
+    with create_audio(tmp_path / "out.ogg", 96_000, 1) as write:
+        write(np.zeros(30 * 96_000, np.float32))
+    assert soundfile.info(tmp_path / "out.ogg").duration == 30
 
 
 def test_a_file_is_its_tokens_plus_the_stated_overhead(tmp_path, mini):

@@ -134,6 +134,9 @@ for streaming in (True, False):
 """
     assert online("-c", script).stdout.splitlines() == [str(["14"] * 4)] * 2
     assert {path.split("/")[1] for path in hub.downloads} == {"test.clean"}
+    assert online("-c", script.replace("(True, False)", "[False]"), HF_HUB_OFFLINE="1").stdout.strip() == str(
+        ["14"] * 4
+    )
 
 
 class TestCard:

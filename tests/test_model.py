@@ -183,6 +183,7 @@ class TestOptions:
     def test_a_bitrate_keeps_the_configs_rate(self):
         chosen = LaceCodecConfig(compression_rate=0.3).options_for_bitrate(8640)
         assert chosen == {"compression_rate": pytest.approx(0.3), "num_quantizers": 32}
+        assert LaceCodecConfig().options_for_bitrate(6000, max_duration=2)["compression_rate"] >= 0.5
 
     @pytest.mark.parametrize(
         ("fields", "message"),

@@ -8,6 +8,7 @@ from transformers import AutoConfig, AutoFeatureExtractor, AutoModel, AutoModelF
 from lace_hf import LaceCodecConfig, LaceCodecModel, LaceFeatureExtractor, load_codec
 
 from .helpers import run_python, speech, tiny_codec
+from .published import edit_json
 
 
 def test_a_saved_model_loads_whole_through_the_auto_classes(codec, tmp_path):
@@ -61,6 +62,21 @@ def test_load_codec_is_strict_and_reads_only_our_fields(tiny, tmp_path):
     assert load_codec(tmp_path).fingerprint() == tiny.fingerprint()
     (tmp_path / "config.json").write_text(json.dumps(settings | {"num_codebooks": 5}))
     with pytest.raises(ValueError, match="2 missing"):
+        load_codec(tmp_path)
+
+
+def test_a_damaged_folder_gets_a_clear_error(tiny, tmp_path):
+    for change, message in [
+        ({"num_quantizers": "2"}, "Bad config.json"),
+        ({"backbone_config": {"hiden_size": 1}}, "hidden_size"),
+    ]:
+        tiny.save_pretrained(tmp_path)
+        edit_json(tmp_path / "config.json", **change)
+        with pytest.raises(ValueError, match=message):
+            load_codec(tmp_path)
+    tiny.save_pretrained(tmp_path)
+    (tmp_path / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1")
+    with pytest.raises(ValueError, match="damaged"):
         load_codec(tmp_path)
 
 

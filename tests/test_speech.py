@@ -6,7 +6,7 @@ import soundfile
 import torch
 
 from lace_hf.data.audio import read_mono
-from lace_hf.data.speech import COLUMNS, load_speech
+from lace_hf.data.speech import COLUMNS, hub_id_of, load_speech
 from training.crops import CropRecipe, crop_batches, load_splits
 
 from .corpora import utterances
@@ -72,6 +72,16 @@ def test_bad_metadata_is_refused(folder, table, message):
     (folder / "metadata.csv").write_bytes(table)
     with pytest.raises((ValueError, FileNotFoundError), match=message):
         load_speech(folder)
+
+
+def test_a_subfolder_keeps_its_rows_of_the_table(folder):
+    (folder / "metadata.csv").write_text("file_name,transcription\n007/a.wav,One\nZoë/a.wav,Two", encoding="utf-8")
+    assert list(load_speech(folder, "007")["text_normalized"]) == ["One"]
+
+
+def test_only_libritts_is_credited_as_libritts(openslr, tmp_path):
+    (tmp_path / "LibriSpeech/test-clean").mkdir(parents=True)
+    assert [hub_id_of(folder) for folder in (openslr, tmp_path / "LibriSpeech")] == ["mythicinfinity/libritts", None]
 
 
 def test_a_missing_folder_is_named(tmp_path):

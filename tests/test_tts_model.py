@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional as F
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoProcessor
 
 from lace_hf import LaceTTSConfig, LaceTTSForCausalLM
 from lace_hf.segmentation.durations import stack_padded
@@ -168,3 +168,12 @@ for together, text in zip(speaker(texts, batch_size=2, **arguments), texts):
     for code in (script + "np.save('expected.npy', expected)", by_pipeline):
         run_python("-c", code, cwd=tmp_path, HF_HOME=str(tmp_path / "home"))
     assert {path.name for path in (tmp_path / "second").glob("*.py")} == {"lace_auto.py"}
+
+
+def test_a_saved_folder_names_no_local_path(mini, tmp_path):
+    LaceTTSForCausalLM.from_codec(mini, num_hidden_layers=1, hidden_size=32).save_pretrained(tmp_path / "first")
+    AutoModelForCausalLM.from_pretrained(tmp_path / "first").save_pretrained(tmp_path / "second")
+    AutoProcessor.from_pretrained(tmp_path / "first").save_pretrained(tmp_path / "second")
+    saved = "".join(path.read_text() for path in tmp_path.glob("*/*.json"))
+    assert mini.name_or_path not in saved
+    assert str(tmp_path) not in saved

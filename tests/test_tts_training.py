@@ -82,6 +82,20 @@ def test_tokenize_resumes_and_keeps_other_tokens_safe(corpus, tmp_path, monkeypa
         tokenize(corpus, tmp_path)
 
 
+def test_tokenize_lists_unreadable_clips_and_notices_changed_data(corpus, tmp_path, capsys):
+    shutil.copytree(corpus, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "audio/1.wav").write_text("not audio")
+    for _ in range(2):
+        assert list(read_tokens(tokenize(tmp_path, tmp_path / "new"))[0]["id"]) == ["0", "2", "3", "4"]
+        warnings = capsys.readouterr().err
+        assert "clip 1 is left out" in warnings
+        assert "1 clips have no text" in warnings
+    table = tmp_path / "audio/metadata.csv"
+    table.write_text(table.read_text().replace("first", "corrected"))
+    with pytest.raises(SystemExit, match="differ in data"):
+        tokenize(tmp_path, tmp_path / "new")
+
+
 @pytest.mark.launch
 def test_a_tiny_model_learns_to_give_back_its_sentences_from_the_text_alone(corpus, tmp_path):
     arguments = settings(corpus, tmp_path, "steps=300", "data.reference_dropout=1", "data.validation_clips=2")
@@ -89,6 +103,7 @@ def test_a_tiny_model_learns_to_give_back_its_sentences_from_the_text_alone(corp
     arguments += [f"data.validation_tokens={corpus}/tokens", "validate_every=100"]
     printed = launch("training/train_tts.py", CONFIGS / "tts.yaml", *arguments)
     assert "1 have no text" in printed
+    assert not any(str(corpus) in path.read_text() for path in (tmp_path / "run/model").glob("*.json"))
     assert curve(tmp_path / "run", "validation/loss")[-1] < 0.1
     assert "spoken" in tracked(tmp_path / "run").Tags()["audio"]
     model, rows = lace_hf.load_tts(tmp_path / "run/model"), read_tokens(corpus / "tokens")[0]

@@ -36,10 +36,11 @@ def reproduce(parser: ArgumentParser) -> Action:
     )
 
     def run(arguments: Namespace) -> None:
-        numbers = arguments.folder / arguments.what
-        output = numbers.with_suffix(".md" if arguments.what.startswith("table") else ".png")
-        numbers.mkdir(parents=True, exist_ok=True)
-        check_free(output, arguments.force)
+        output = (arguments.folder / arguments.what).with_suffix(
+            ".md" if arguments.what.startswith("table") else ".png"
+        )
+        if output.exists():
+            check_free(output, arguments.force)
         with needs_extra("eval"):
             from ..evaluation.plots import save_figure
 
@@ -105,12 +106,18 @@ def _codecs(arguments: Namespace) -> tuple[Any, dict[str, Any]]:
 def _measure(
     systems: Iterable[tuple[str, Any]], corpus: Any, arguments: Namespace, for_tts: bool = False
 ) -> dict[str, Any]:
-    evaluator, numbers = evaluator_of(arguments, corpus, for_tts), arguments.folder / arguments.what
+    evaluator, numbers = evaluator_of(arguments, corpus, for_tts), _numbers(arguments)
     return {row: evaluator.run(system, numbers / f"{row}.json", arguments.force, row) for row, system in systems}
 
 
+def _numbers(arguments: Namespace) -> Path:
+    folder: Path = arguments.folder / arguments.what
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
 def _kept(values: Any, arguments: Namespace) -> Any:
-    _write_text(arguments.folder / arguments.what / "values.json", json.dumps(values), arguments.force)
+    _write_text(_numbers(arguments) / "values.json", json.dumps(values), arguments.force)
     return values
 
 

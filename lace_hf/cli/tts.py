@@ -35,8 +35,14 @@ def tokenize(parser: ArgumentParser) -> Action:
             options["compression_rate"] = _TTS_RATE
         if options.get("anchor_layer") is None and codec.config.options(**options).layerwise:
             options["anchor_layer"] = _TTS_ANCHOR
-        write_tokens(arguments.data, arguments.folder, codec, arguments.split, arguments.align, **options)
-        print(f"Wrote {arguments.folder}")
+        report = write_tokens(arguments.data, arguments.folder, codec, arguments.split, arguments.align, **options)
+        for name in report.unreadable:
+            _warn(f"clip {name} is left out: it is not audio, is empty, or is not finite.")
+        if report.without_text:
+            _warn(
+                f"{report.without_text:,} clips have no text, which TTS needs: see text_normalized in docs/training.md."
+            )
+        print(f"{arguments.folder}: {report.clips:,} clips")
 
     return run
 
@@ -57,14 +63,17 @@ def speak(parser: ArgumentParser) -> Action:
         model = load_tts(arguments.model).to(arguments.device)
         rate = model.config.codec_config.sampling_rate
         voice = read_mono(arguments.voice, rate) if arguments.voice else None
-        with atomic_file(arguments.output, arguments.force) as partial, create_audio(partial, rate, 1, 0) as audio:
+        seconds = 0.0
+        with atomic_file(arguments.output, arguments.force) as partial, create_audio(partial, rate, 1) as write:
             for part in speaking.speak(model, text, voice, arguments.seed):
-                audio.write(part.audio)
+                write(part.audio)
+                seconds += len(part.audio) / rate
                 if part.stop_reason == "length":
-                    print(
-                        f"lace: the model did not stop by itself on {part.text!r}. Try another --seed.", file=sys.stderr
-                    )
-            seconds = audio.frames / rate
+                    _warn(f"the model did not stop by itself on {part.text!r}. Try another --seed.")
         print(f"{arguments.output}: {seconds:.2f} s of synthetic speech")
 
     return run
+
+
+def _warn(message: str) -> None:
+    print(f"lace: warning: {message}", file=sys.stderr)

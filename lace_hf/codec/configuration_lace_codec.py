@@ -1,8 +1,10 @@
 """The codec's configuration."""
 
 import copy
+import inspect
 import os
 from dataclasses import asdict, fields
+from statistics import fmean
 from typing import Any, Unpack
 
 from huggingface_hub.dataclasses import strict
@@ -78,6 +80,9 @@ class LaceCodecConfig(InstalledCode, PreTrainedConfig):
         """Raise a `ValueError` if the fields do not fit together."""
         if self.backbone_type not in BACKBONES:
             raise ValueError(f"Unknown backbone_type {self.backbone_type!r}. Choose from {', '.join(BACKBONES)}.")
+        settings = inspect.signature(BACKBONES[self.backbone_type]).parameters
+        if all(setting.kind is not setting.VAR_KEYWORD for setting in settings.values()):
+            check_names(self.backbone_config or {}, list(settings)[1:], "backbone_config key")
         for field in fields(Geometry):
             if getattr(self, field.name) < 1:
                 raise ValueError(f"{field.name} must be at least 1, not {getattr(self, field.name)}.")
@@ -121,7 +126,9 @@ class LaceCodecConfig(InstalledCode, PreTrainedConfig):
         for name in ("compression_rate", "threshold", "num_quantizers"):
             if overrides.get(name) is not None:
                 raise ValueError(f"A bitrate chooses the rate and the depth, so it contradicts {name}.")
-        preferred = self.options(**overrides)
+        own_rate = fmean(self.options().rates)
+        longest = self.options(**overrides | {"compression_rate": 1.0}).max_duration
+        preferred = self.options(**overrides | {"compression_rate": max(own_rate, 1 / longest)})
         chosen = choose_rate_and_depth(bitrate, preferred, self.frame_rate, self.codebook_size, self.num_codebooks)
         return {**overrides, **chosen}
 

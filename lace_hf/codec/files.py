@@ -79,7 +79,7 @@ def decode_file(source: StrPath, target: StrPath, codec: LaceCodecModel | None =
     with Path(source).open("rb") as stream, _output(source, target, overwrite) as partial:
         reader = LaceReader(stream, source)
         header = reader.header
-        with create_audio(partial, header.sampling_rate, header.channels, header.num_samples) as audio:
+        with create_audio(partial, header.sampling_rate, header.channels, header.num_samples) as write:
             codec = codec or load_codec_of(source)
             _check_model(codec, header, source)
             codes = (expand(*map(torch.from_numpy, block)) for block in reader.blocks())
@@ -88,7 +88,7 @@ def decode_file(source: StrPath, target: StrPath, codec: LaceCodecModel | None =
             with _progress("Decoding", header.seconds) as progress:
                 for chunk in resample_stream(chunks, header.model_sampling_rate, header.sampling_rate, header.channels):
                     wanted = chunk[:missing]
-                    audio.write(wanted)
+                    write(wanted)
                     missing -= len(wanted)
                     progress.update(len(wanted) / header.sampling_rate)
 

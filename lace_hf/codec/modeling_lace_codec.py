@@ -14,6 +14,7 @@ from transformers.utils import ModelOutput
 
 from ..auto_map import InstalledCode
 from ..backbones import BACKBONES
+from ..bundled import BUNDLED_CODECS
 from ..conversion import Source, convert
 from ..quantization.bitrate import count_bits
 from ..quantization.codebooks import Codebook, EuclideanCodebook
@@ -111,6 +112,8 @@ class LaceCodecModel(InstalledCode, PreTrainedModel):
             source: A Hub id with an optional `@revision`, a folder, or a `DacModel` or `EncodecModel`.
             config_fields: Fields of `LaceCodecConfig`, such as the default options.
         """
+        if isinstance(source, str) and source in BUNDLED_CODECS:
+            raise ValueError(f"{source} is a LACE codec already.")
         found = Source.named(source) if isinstance(source, str | os.PathLike) else source
         fields, weights = convert(found)
         config = LaceCodecConfig(**fields)

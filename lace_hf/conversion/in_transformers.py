@@ -1,9 +1,12 @@
 """transformers' `DacModel` and `EncodecModel`."""
 
 import math
+import pickle
 from typing import Any, TypeVar
 
 import torch
+from huggingface_hub.errors import StrictDataclassError
+from safetensors import SafetensorError
 from transformers import DacConfig, DacModel, EncodecConfig, EncodecModel, PreTrainedConfig, PreTrainedModel
 
 from ..backbones.seanet import NETWORK_FIELDS
@@ -32,19 +35,25 @@ def load_model(source: Source) -> DacModel | EncodecModel:
 
 def own_config(config_class: type[PreTrainedConfig], settings: dict[str, Any]) -> Any:
     """A config from the fields that its class declares. Others, such as `attn_implementation`, can fetch code."""
-    return config_class(**{name: settings[name] for name in config_class.__annotations__.keys() & settings.keys()})
+    try:
+        return config_class(**{name: settings[name] for name in config_class.__annotations__.keys() & settings.keys()})
+    except StrictDataclassError as error:
+        raise ValueError(f"Bad config.json: {' '.join(str(error).split())}") from error
 
 
 def load_strictly(model_class: type[Model], config: PreTrainedConfig, source: Source) -> Model:
     """Load in float32, and raise where `from_pretrained` would log and fill in random weights."""
-    loaded: Any = model_class.from_pretrained(
-        source.transformers_folder(),
-        config=config,
-        dtype=torch.float32,
-        weights_only=True,
-        ignore_mismatched_sizes=True,
-        output_loading_info=True,
-    )
+    try:
+        loaded: Any = model_class.from_pretrained(
+            source.transformers_folder(),
+            config=config,
+            dtype=torch.float32,
+            weights_only=True,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+        )
+    except (SafetensorError, pickle.UnpicklingError) as error:
+        raise ValueError(f"The weights of {source} are damaged, incomplete or a Git LFS pointer: {error}") from error
     model, report = loaded
     for kind in ("missing", "unexpected", "mismatched"):
         if keys := sorted(map(str, report[f"{kind}_keys"])):

@@ -46,7 +46,7 @@ class Source:
     def on_hub(cls, name: str) -> "Source":
         """The repository `owner/name` or `owner/name@revision`, whatever lies on the disk."""
         if not (match := _HUB_NAME.fullmatch(name)):
-            raise FileNotFoundError(f"There is no model {name}: it is not a folder, a bundled model or a Hub id.")
+            raise FileNotFoundError(f"There is no model {name}: it is not a folder, nor a Hub id like owner/name.")
         return cls(repo_id=match[1], revision=match[2])
 
     def __str__(self) -> str:

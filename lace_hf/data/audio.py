@@ -2,7 +2,7 @@
 
 import io
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ AudioSource = str | os.PathLike[str] | Mapping[str, Any]
 """A path, or a cell of a `datasets` column of `Audio(decode=False)`."""
 
 AUDIO_SUFFIXES = (".aif", ".aiff", ".flac", ".mp3", ".ogg", ".opus", ".wav")
+_WRITE_SAMPLES = 32_768
 
 
 @contextmanager
@@ -59,8 +60,13 @@ def resample_stream(chunks: Iterable[Samples], from_rate: int, to_rate: int, cha
 
 
 @contextmanager
-def create_audio(path: Path, sampling_rate: int, channels: int, num_samples: int) -> Iterator[soundfile.SoundFile]:
-    """Open a file for `num_samples` per channel, in the format of its suffix. WAV and FLAC get 16 bits."""
+def create_audio(
+    path: Path, sampling_rate: int, channels: int, num_samples: int = 0
+) -> Iterator[Callable[[Samples], None]]:
+    """Yield a function that appends to a new file, in the format of its suffix. WAV and FLAC get 16 bits.
+
+    `num_samples` per channel, if known, is checked against what the format can hold.
+    """
     kind = path.suffix[1:].upper()
     if kind not in soundfile.available_formats() or kind == "RAW":
         raise ValueError(f"Cannot tell an audio format from the name {path.name}. End it in .wav, .flac, .ogg or .mp3.")
@@ -68,7 +74,13 @@ def create_audio(path: Path, sampling_rate: int, channels: int, num_samples: int
         raise ValueError(f"{path.name} would pass the 4 GB that a WAV file can hold. End it in .flac.")
     try:
         with soundfile.SoundFile(path, "w", sampling_rate, channels) as audio:
-            yield audio
+
+            def write(samples: Samples) -> None:
+                # libsndfile's Vorbis encoder overflows the stack on one long write.
+                for start in range(0, len(samples), _WRITE_SAMPLES):
+                    audio.write(samples[start : start + _WRITE_SAMPLES])
+
+            yield write
     except soundfile.LibsndfileError as error:
         raise ValueError(
             f"Cannot write {path.name} with {channels} channels at {sampling_rate} Hz: {error.error_string}"

@@ -7,9 +7,10 @@ import os
 from pathlib import Path
 from typing import TypeAlias
 
-from huggingface_hub import list_repo_files
+from huggingface_hub import list_repo_files, snapshot_download
 
 from ..extras import needs_extra
+from ..hub import hub_errors
 from .audio import AUDIO_SUFFIXES
 
 with needs_extra("train"):
@@ -23,6 +24,7 @@ PAPER_SPLITS = {
 }
 COLUMNS = ["audio", "id", "speaker_id", "text_normalized"]
 
+_TABLE = "metadata.csv"
 _SUBSETS = (
     "train-clean-100",
     "train-clean-360",
@@ -52,7 +54,7 @@ def load_speech(source: str | os.PathLike[str] = LIBRITTS, split: str | None = N
     """
     folder = Path(source)
     if not has_libritts_splits(source):
-        return _from_rows(_folder_rows(folder if split is None else folder / split), streaming)
+        return _from_rows(_folder_rows(folder, split), streaming)
     names = PAPER_SPLITS.get(split or "train", split or "train").replace("-", ".").split("+")
     if root := _openslr_root(folder):
         return _from_rows([row for name in names for row in _openslr_rows(root / name.replace(".", "-"))], streaming)
@@ -73,23 +75,26 @@ def hub_id_of(source: str | os.PathLike[str]) -> str | None:
     """The Hub id to credit for `source`, which may be an OpenSLR folder. None for any other folder."""
     if not Path(source).is_dir():
         return str(source)
-    return LIBRITTS if _openslr_root(Path(source)) else None
+    # LibriSpeech and LibriTTS-R have the same layout under other names.
+    root = _openslr_root(Path(source))
+    return LIBRITTS if root and root.resolve().name == "LibriTTS" else None
 
 
 def _from_parquet(source: str, splits: list[str], streaming: bool) -> Speech:
-    if Path(source).is_dir():
-        root = glob.escape(str(Path(source).resolve()))
-        present = {path.parent.name for path in Path(source).glob("data/*/*.parquet")}
+    # Naming the files keeps the other splits, which are tens of gigabytes, from being fetched.
+    patterns, folder = [f"data/{split}/*.parquet" for split in splits], Path(source)
+    if not folder.is_dir() and streaming:
+        with hub_errors(source):
+            root, names = f"hf://datasets/{source}", list_repo_files(source, repo_type="dataset")
     else:
-        root = f"hf://datasets/{source}"
-        present = {
-            Path(name).parent.name for name in list_repo_files(source, repo_type="dataset") if ".parquet" in name
-        }
+        if not folder.is_dir():
+            with hub_errors(source):
+                folder = Path(snapshot_download(source, repo_type="dataset", allow_patterns=patterns))
+        root, names = glob.escape(str(folder.resolve())), list(map(str, folder.glob("data/*/*.parquet")))
     # `datasets` would pass over a pattern that matches nothing.
-    if missing := [split for split in splits if split not in present]:
-        raise FileNotFoundError(f"{source} has no split {missing[0]}. It has: {', '.join(sorted(present))}.")
-    # Naming the files keeps `datasets` from fetching the other splits of a config, which are tens of gigabytes.
-    files = [f"{root}/data/{split}/*.parquet" for split in splits]
+    if missing := set(splits) - {Path(name).parent.name for name in names}:
+        raise FileNotFoundError(f"{source} has no split {min(missing)}. LibriTTS has {', '.join(_SUBSETS)}.")
+    files = [f"{root}/{pattern}" for pattern in patterns]
     speech = datasets.load_dataset("parquet", data_files=files, split="train", streaming=streaming)
     return speech.cast_column("audio", datasets.Audio(decode=False)).select_columns(COLUMNS)
 
@@ -116,16 +121,24 @@ def _openslr_rows(subset: Path) -> list[_Row]:
     ]
 
 
-def _folder_rows(folder: Path) -> list[_Row]:
-    folder = folder.resolve()
-    table = folder / "metadata.csv"
-    entries = _table_entries(table) if table.exists() else [(path, {}) for path in _audio_files(folder)]
+def _folder_rows(root: Path, split: str | None) -> list[_Row]:
+    folder = (root / (split or "")).resolve()
+    if (folder / _TABLE).exists():
+        entries = _table_entries(folder / _TABLE)
+    elif (root / _TABLE).exists():
+        entries = [
+            entry for entry in _table_entries(root.resolve() / _TABLE) if entry[0].resolve().is_relative_to(folder)
+        ]
+        if not entries:
+            raise FileNotFoundError(f"{root / _TABLE} lists no clip in {split}.")
+    else:
+        entries = [(path, {}) for path in _audio_files(folder)]
     return [
         {
             "audio": str(path),
             "id": entry.get("id") or Path(os.path.relpath(path, folder)).with_suffix("").as_posix(),
             "speaker_id": entry.get("speaker_id") or path.parent.name,
-            "text_normalized": entry.get("text_normalized") or entry.get("text") or "",
+            "text_normalized": entry.get("text_normalized") or entry.get("text") or entry.get("transcription") or "",
         }
         for path, entry in entries
     ]

@@ -80,11 +80,17 @@ class Speaker:
         }
         if (ranker := self.ranker) is None:
             return Rendition([("", spoken[0])], costs, voice)
-        best = min(spoken, key=lambda audio: ranker(Pair(audio, audio, self.sampling_rate, clip.text)).total)
+        try:
+            best = min(spoken, key=lambda audio: ranker(Pair(audio, audio, self.sampling_rate, clip.text)).total)
+        except ValueError:  # Whisper's normalizer leaves nothing of a text in brackets, so nothing ranks them.
+            best = spoken[0]
         return Rendition([("", best), *(("single_", audio) for audio in spoken)], costs, voice)
 
     def _voice(self, clip: Clip, seed: int) -> Samples:
         others = [index for index, name in self.utterances[clip.speaker_id] if name != clip.id]
         if not others:
             raise ValueError("its speaker has no other utterance")
-        return read_mono(self.rows[int(np.random.default_rng(seed).choice(others))]["audio"], self.sampling_rate)
+        try:
+            return read_mono(self.rows[int(np.random.default_rng(seed).choice(others))]["audio"], self.sampling_rate)
+        except ValueError as error:  # Its message has a local path, and reasons get published.
+            raise ValueError("its reference utterance cannot be read") from error

@@ -117,7 +117,7 @@ class Opus:
     def matched(cls, bitrate: float, clips: Iterable[Clip], sampling_rate: int) -> "Opus":
         """The lowest setting that spends at least `bitrate` on `clips`.
 
-        Opus takes its setting as a hint, and its payload jumps where it widens its band, so an exact match may not exist.
+        Opus takes its setting as a hint, and its payload jumps where it widens its band: no exact match may exist.
         """
         audio = [clip.audio for clip in clips]
         seconds, low, high = sum(map(len, audio)) / sampling_rate, bitrate * 0.8, bitrate * 1.4

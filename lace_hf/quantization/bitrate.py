@@ -47,7 +47,7 @@ def choose_rate_and_depth(
 
     def distance(depth: int) -> tuple[float, float]:
         unspent = max(bitrate - frame_rate * code_bits * depth, 0)
-        return unspent, abs(rate_at(depth) - sum(preferred.rates) / preferred.num_quantizers)
+        return unspent, abs(rate_at(depth) - preferred.rates[0])
 
     possible = [depth for depth in range(1, num_codebooks + 1) if rate_at(depth) * preferred.max_duration >= 1 - 1e-9]
     depth = min(possible, key=distance)

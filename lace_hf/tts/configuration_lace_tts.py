@@ -56,6 +56,8 @@ class LaceTTSConfig(InstalledCode, PreTrainedConfig):
         self.codec_config = (
             copy.deepcopy(codec) if isinstance(codec, LaceCodecConfig) else LaceCodecConfig(**codec or {})
         )
+        # transformers saves a nested config's local path, though not the outer one's.
+        self.codec_config.name_or_path = ""
         super().__post_init__(**kwargs)
 
     def decoder_config(self) -> GPTNeoXConfig:
