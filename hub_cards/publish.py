@@ -62,7 +62,7 @@ def upload(folder: Path, repo_id: str, private: bool, force: bool) -> str:
 def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", help="the folder of a saved model")
-    parser.add_argument("repo_id", help="owner/name on the Hub")
+    parser.add_argument("repo_id", nargs="?", help="owner/name on the Hub; a dry run of a bundled model needs none")
     parser.add_argument("--results", type=Path, nargs="+", default=[], metavar="JSON", help="from `lace evaluate`")
     parser.add_argument("--datasets", nargs="+", default=[], metavar="ID", help="Hub ids of the training data")
     parser.add_argument("--notes", type=Path, nargs="+", default=[], metavar="MD", help="Markdown to end the card with")
@@ -71,9 +71,10 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--force", action="store_true", help="publish over an existing repository's files")
     parser.add_argument("--dry-run", type=Path, metavar="FOLDER", help="write the files here, and publish nothing")
     arguments = parser.parse_args(argv)
-    validate_repo_id(arguments.repo_id)
-    if "/" not in arguments.repo_id:
-        raise ValueError(f"Name the repository with its owner, as in your-name/{arguments.repo_id}.")
+    if arguments.repo_id or not (arguments.dry_run and arguments.model in BUNDLED_CODECS):
+        if "/" not in (arguments.repo_id or ""):
+            raise ValueError("Name the repository with its owner, as in your-name/lace-dac.")
+        validate_repo_id(arguments.repo_id)
 
     with atomic_folder(arguments.dry_run) if arguments.dry_run else tempfile.TemporaryDirectory() as folder:
         stage(arguments, Path(folder))

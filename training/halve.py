@@ -4,6 +4,8 @@ python training/halve.py runs/lace-mini/model lace_hf/checkpoints/lace-mini
 """
 
 import argparse
+import shutil
+from pathlib import Path
 
 from lace_hf import LaceCodecModel
 from lace_hf.atomic import atomic_folder
@@ -18,6 +20,8 @@ def halve(source: str, target: str) -> None:
     model.half().float()
     with atomic_folder(target) as folder:
         model.save_pretrained(folder, state_dict={name: tensor.half() for name, tensor in model.state_dict().items()})
+        if (record := Path(source, "training.json")).exists():
+            shutil.copy(record, folder)
 
 
 if __name__ == "__main__":

@@ -97,7 +97,7 @@ def train(recipe: Recipe, build_task: Callable[[], Task]) -> Path:
                 folder.save(done, task.export, task.dataset_id)
             if accelerator.is_main_process and (is_last or done % recipe.validate_every == 0):
                 metrics = trainer.validate(done)
-                progress.write(f"step {done}: " + ", ".join(f"{name} {value:.4g}" for name, value in metrics.items()))
+                progress.write(", ".join([f"step {done}", *(f"{name} {value:.4g}" for name, value in metrics.items())]))
     model = folder.finish()
     accelerator.print(f"The model is in {model}")
     accelerator.end_training()

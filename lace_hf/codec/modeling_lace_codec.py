@@ -145,7 +145,7 @@ class LaceCodecModel(InstalledCode, PreTrainedModel):
             options: Any of the config's options, for this call. See `Options`.
         """
         chosen, clips = self.config.options(**options), self._clips(input_values, padding_mask)
-        return _to_tokens([self._encode_clip(clip, chosen)[:2] for clip in clips], clips)
+        return _to_tokens([self._encode_clip(clip, chosen, with_losses=False)[:2] for clip in clips], clips)
 
     @torch.no_grad()
     def decode(
@@ -290,10 +290,15 @@ class LaceCodecModel(InstalledCode, PreTrainedModel):
                 raise ValueError(f"Item {index} holds NaN or infinite samples.")
         return clips
 
-    def _encode_clip(self, clip: torch.Tensor, options: Options) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    def _encode_clip(
+        self, clip: torch.Tensor, options: Options, with_losses: bool
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """One clip's codes and durations, and its quantizer losses summed over frames."""
         codes, durations, losses = [], [], torch.zeros((), device=self.device)
-        for (window,) in self.encode_stream([clip[None]], options):
+        for (latents,) in self._latent_stream([clip[None]]):
+            window = quantize_layers(
+                latents, np.array([len(latents)]), self.codebooks, options, with_losses=with_losses
+            )
             codes += window.codes
             durations += window.durations
             losses = losses + len(window.latents) * torch.stack([getattr(window, name) for name in _QUANTIZER_LOSSES])
@@ -301,7 +306,7 @@ class LaceCodecModel(InstalledCode, PreTrainedModel):
 
     @torch.no_grad()
     def _evaluate(self, clips: list[torch.Tensor], options: Options) -> dict[str, Any]:
-        items = [self._encode_clip(clip, options) for clip in clips]
+        items = [self._encode_clip(clip, options, with_losses=True) for clip in clips]
         tokens = _to_tokens([item[:2] for item in items], clips)
         losses = torch.stack([item[2] for item in items]).sum(0) / tokens.durations[:, 0].sum()
         decoded = self.decode(**tokens).audio_values
@@ -318,7 +323,9 @@ class LaceCodecModel(InstalledCode, PreTrainedModel):
         latents = self.backbone.encode(audio).float()
         frames = np.array([-(-len(clip) // self.config.hop_length) for clip in clips])
         is_real = torch.from_numpy(np.arange(latents.shape[1]) < frames[:, None]).to(self.device)
-        result = quantize_layers(latents[is_real], frames, self.codebooks, options, draw, self.config.codebook_decay)
+        result = quantize_layers(
+            latents[is_real], frames, self.codebooks, options, draw, self.config.codebook_decay, with_losses=True
+        )
         # The padding keeps the encoder's own latents, so the decoder sees the silence that the loss expects there.
         decoded, distortion = self.backbone.reconstruct(latents.index_put((is_real,), result.latents), audio)
         tokens = _to_tokens(list(zip(result.codes, result.durations, strict=True)), clips)

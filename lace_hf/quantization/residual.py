@@ -8,6 +8,7 @@ import torch
 
 from ..segmentation import SEGMENTERS, Plan, Segments, segment_counts
 from ..segmentation.durations import pool, stack_padded, to_durations
+from ..segmentation.joint import best_codes
 from ..segmentation.plan import Floats, Ints
 from .codebooks import Codebook
 from .options import MAX_FRAMES, Options
@@ -52,6 +53,7 @@ def quantize_layers(
     options: Options,
     draw: Draw = Draw(),
     decay: float | None = None,
+    with_losses: bool = False,
 ) -> Quantized:
     """Segment and quantize the residual, layer after layer.
 
@@ -61,12 +63,14 @@ def quantize_layers(
         codebooks: At least `options.num_quantizers` layers.
         options: How to segment.
         draw: Rates and depths per item, for training.
-        decay: If given, moving-average codebooks learn from this batch.
+        decay: If given, moving-average codebooks learn from this batch. It needs `with_losses`.
+        with_losses: Whether to compute the commitment and codebook losses, which are 0 otherwise.
     """
     if lengths.max() > MAX_FRAMES:
         raise ValueError(f"{lengths.max():,} frames are too many for one pass (the limit is {MAX_FRAMES:,}).")
     with torch.autocast(latents.device.type, enabled=False):
-        return _quantize_layers(latents.float(), lengths, codebooks[: options.num_quantizers], options, draw, decay)
+        used = codebooks[: options.num_quantizers]
+        return _quantize_layers(latents.float(), lengths, used, options, draw, decay, with_losses)
 
 
 def _quantize_layers(
@@ -76,11 +80,13 @@ def _quantize_layers(
     options: Options,
     draw: Draw,
     decay: float | None,
+    with_losses: bool,
 ) -> Quantized:
     num_frames, device = len(latents), latents.device
     depths = None if draw.depths is None else torch.from_numpy(draw.depths.repeat(lengths)).to(device)
     anywhere, anchors = np.ones(num_frames, dtype=bool), np.zeros(num_frames, dtype=bool)
-    residual, total, losses = latents, torch.zeros_like(latents), latents.new_zeros(2)
+    residual = latents if with_losses else latents.detach().clone()
+    total, losses = torch.zeros_like(latents), latents.new_zeros(2)
     all_codes, all_durations = [], []
 
     for layer, codebook in enumerate(codebooks):
@@ -94,22 +100,24 @@ def _quantize_layers(
         else:
             codes = None
 
-        means = pool(residual, durations)
+        if codes is None or with_losses:
+            means = pool(residual, durations)
         if codes is None:
             with torch.no_grad():
-                codes = codebook.scores(means).argmax(-1)
-        codewords, *errors = codebook(means, codes)
+                codes = best_codes(codebook.scores(means))
+        is_used = None if depths is None else layer < depths
+        if with_losses:
+            codewords, *errors = codebook(means, codes)
+            weights = durations if is_used is None else durations * is_used[durations.cumsum(0) - 1]
+            losses = losses + (torch.stack(errors) * weights).sum(-1) / num_frames
+        else:
+            codewords = codebook.decode(codes)
         if decay is not None:
             codebook.update(means.detach(), codes, durations, decay)
 
         step = codewords.repeat_interleave(durations, 0, output_size=num_frames)
-        residual = residual - step
-        if depths is None:
-            total, weights = total + step, durations
-        else:
-            is_used = layer < depths
-            total, weights = total + step * is_used[:, None], durations * is_used[durations.cumsum(0) - 1]
-        losses = losses + (torch.stack(errors) * weights).sum(-1) / num_frames
+        residual = residual - step if with_losses else residual.sub_(step)
+        total += step if is_used is None else step * is_used[:, None]
         all_codes.append(codes.split(counts))
         all_durations.append(durations.split(counts))
 

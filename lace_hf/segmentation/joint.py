@@ -18,7 +18,12 @@ def segment_joint(frames: torch.Tensor, plan: Plan, codebook: Scorer) -> Segment
     else:
         ends = cheapest_ends(codeword_costs(scores, gains, plan.max_duration), plan)
     # Scores are affine, so a mean's scores are the mean of its frames' scores: no second product is needed.
-    return Segments(ends, pool(scores, to_durations(ends, frames.device)).argmax(-1))
+    return Segments(ends, best_codes(pool(scores, to_durations(ends, frames.device))))
+
+
+def best_codes(scores: torch.Tensor) -> torch.Tensor:
+    """`(n, size)` scores to the `(n,)` first codes with the largest. On a CPU, NumPy is several times faster."""
+    return torch.from_numpy(scores.numpy().argmax(-1)) if scores.is_cpu else scores.argmax(-1)
 
 
 def codeword_costs(scores: torch.Tensor, gains: torch.Tensor | None, max_duration: int) -> Floats:
