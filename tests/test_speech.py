@@ -87,7 +87,7 @@ def test_only_libritts_is_credited_as_libritts(openslr, tmp_path):
 def test_a_missing_folder_is_named(tmp_path):
     with pytest.raises(FileNotFoundError, match="is not a folder"):
         load_speech(tmp_path / "lost")
-    with pytest.raises(FileNotFoundError, match="holds no audio"):
+    with pytest.raises(FileNotFoundError, match="holds no files"):
         load_speech(tmp_path)
 
 

@@ -1,5 +1,6 @@
 """`lace encode`, `decode`, `info` and `demo`."""
 
+import functools
 import json
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
@@ -10,23 +11,31 @@ import soundfile
 from ..atomic import atomic_file, check_free
 from ..bundled import DEFAULT_CODEC, DEMO_CLIP
 from ..codec.files import decode_file, describe_file, encode_file
-from ..codec.loading import load_codec, load_codec_of
+from ..codec.loading import load_codec, load_named_codec, model_named_in
+from ..data.audio import AUDIO_SUFFIXES, find_files
+from .folders import convert_all, output_paths
 from .options import Action, add_codec_options, add_device, add_force, add_model, codec_options
 
 
 def encode(parser: ArgumentParser) -> Action:
-    """Compress an audio file into a .lace file."""
-    parser.add_argument("input", type=Path, help="a WAV, FLAC, MP3, Ogg or other audio file")
-    parser.add_argument("output", type=Path, help="the .lace file")
+    """Compress an audio file into a .lace file, or a folder into a folder."""
+    parser.add_argument("input", type=Path, help="a WAV, FLAC, MP3, Ogg or other audio file, or a folder")
+    parser.add_argument("output", type=Path, help="the .lace file, or a folder")
     add_model(parser)
     add_force(parser)
     add_device(parser)
     add_codec_options(parser)
 
     def run(arguments: Namespace) -> None:
-        check_free(arguments.output, arguments.force)
+        paths = _paths(arguments, AUDIO_SUFFIXES, ".lace")
         codec = load_codec(arguments.model).to(arguments.device)
-        encode_file(arguments.input, arguments.output, codec, arguments.force, **codec_options(arguments, codec.config))
+        options = codec_options(arguments, codec.config)
+        codec.config.options(**options)
+        convert = functools.partial(encode_file, codec=codec, overwrite=arguments.force, **options)
+        if paths:
+            print(f"{arguments.output}: {convert_all(paths, convert, arguments.force)}")
+            return
+        convert(arguments.input, arguments.output)
         facts = describe_file(arguments.output)
         print(f"{arguments.output}: {facts['seconds']:.2f} s in {facts['bytes']:,} bytes, {_kbps(facts['bitrate'])}")
 
@@ -34,17 +43,32 @@ def encode(parser: ArgumentParser) -> Action:
 
 
 def decode(parser: ArgumentParser) -> Action:
-    """Decode a .lace file into an audio file."""
-    parser.add_argument("input", type=Path, help="the .lace file")
-    parser.add_argument("output", type=Path, help="the audio file; its suffix chooses the format")
+    """Decode a .lace file into an audio file, or a folder into a folder."""
+    parser.add_argument("input", type=Path, help="the .lace file, or a folder")
+    parser.add_argument("output", type=Path, help="the audio file, whose suffix chooses the format, or a folder")
+    parser.add_argument("--start", type=float, default=0.0, metavar="SECONDS", help="decode from here")
+    parser.add_argument("--end", type=float, metavar="SECONDS", help="and up to here")
+    formats = [suffix[1:] for suffix in AUDIO_SUFFIXES]
+    parser.add_argument("--format", choices=formats, help="for the files of a folder (default: wav)")
     parser.add_argument("--model", help="a folder or a Hub id (default: the model that the file names)")
     add_force(parser)
     add_device(parser)
 
     def run(arguments: Namespace) -> None:
-        check_free(arguments.output, arguments.force)
-        codec = load_codec(arguments.model) if arguments.model else load_codec_of(arguments.input)
-        decode_file(arguments.input, arguments.output, codec.to(arguments.device), arguments.force)
+        paths = _paths(arguments, (".lace",), f".{arguments.format or 'wav'}")
+        if arguments.format and not paths:
+            raise ValueError("--format is for folders. For one file, the output's suffix chooses the format.")
+        given = arguments.model and load_codec(arguments.model).to(arguments.device)
+        named = functools.lru_cache(1)(lambda name: load_named_codec(name).to(arguments.device))
+
+        def convert(source: Path, target: Path) -> None:
+            codec = given or named(model_named_in(source))
+            decode_file(source, target, codec, arguments.force, arguments.start, arguments.end)
+
+        if paths:
+            print(f"{arguments.output}: {convert_all(paths, convert, arguments.force)}")
+        else:
+            convert(arguments.input, arguments.output)
 
     return run
 
@@ -87,6 +111,16 @@ def demo(parser: ArgumentParser) -> Action:
             print(f"{path.stat().st_size:>9,} bytes  {path}")
 
     return run
+
+
+def _paths(arguments: Namespace, inputs: tuple[str, ...], output: str) -> dict[Path, Path] | None:
+    """For a folder, the files with the `inputs` suffixes and their outputs. What can be refused early is."""
+    if not arguments.input.is_dir():
+        check_free(arguments.output, arguments.force)
+        return None
+    if arguments.output.exists() and not arguments.output.is_dir():
+        raise NotADirectoryError(f"The input is a folder, so the output must be one. {arguments.output} is not.")
+    return output_paths(find_files(arguments.input, inputs), arguments.input, arguments.output, output)
 
 
 def _summary(facts: dict[str, Any]) -> str:

@@ -1,5 +1,6 @@
 """The .lace format, as docs/format.md specifies it. Nothing here needs a model."""
 
+import math
 import os
 import re
 import struct
@@ -22,7 +23,10 @@ VERSION = 1
 _LEAD = struct.Struct("<4sH")
 _FIELDS = struct.Struct("<IHQIIIHBBH12sB")
 _CHECKSUM = struct.Struct("<I")
-_BLOCK = struct.Struct("<II")
+_BLOCK = struct.Struct("<8sII")
+_SEARCH_BYTES = 2**16
+# A block is unpacked whole, and a few megabytes could otherwise stand for gigabytes of tokens.
+_MAX_BLOCK_CODES = 2**23
 _MODEL_NAME = re.compile(r"|[\w-]+|\w[\w.-]*/\w[\w.-]*(@[0-9a-f]{40})?", re.ASCII)
 _LIMITS = {
     "sampling_rate": (1_000, 768_000),
@@ -68,6 +72,11 @@ class Header:
         for name, (least, most) in _LIMITS.items():
             if not least <= getattr(self, name) <= most:
                 raise ValueError(f"A .lace file holds {name} from {least:,} to {most:,}, not {getattr(self, name):,}.")
+        if (codes := self.channels * self.num_quantizers * self.block_frames) > _MAX_BLOCK_CODES:
+            raise ValueError(
+                f"In a .lace file, channels times layers times frames per block is at most {_MAX_BLOCK_CODES:,}, "
+                f"not {codes:,}. A shorter window_seconds in the model's config makes shorter blocks."
+            )
         if not _MODEL_NAME.fullmatch(self.model) or len(self.model) > 255:
             raise ValueError(f"A .lace file names its model by a bundled name or a Hub id, not {self.model!r}.")
 
@@ -112,7 +121,7 @@ def pack_block(block: Block, index: int, header: Header) -> bytes:
         + pack(block.codes[block.durations > 0], bit_width(header.codebook_size))
         + pack(durations[is_stored] - 1, bit_width(header.max_duration))
     )
-    return _BLOCK.pack(len(payload), zlib.crc32(payload, index)) + payload
+    return _BLOCK.pack(_marker(index), len(payload), zlib.crc32(payload, index)) + payload
 
 
 class LaceReader:
@@ -126,29 +135,47 @@ class LaceReader:
         self._first_block = stream.tell()
 
     def blocks(self, start: int = 0) -> Iterator[Block]:
-        """Yield the blocks from number `start` on. The earlier ones are skipped, not read."""
-        header = self.header
-        self._stream.seek(self._first_block)
-        for index in range(header.num_blocks):
-            first_frame = index * header.block_frames
-            num_frames = min(header.block_frames, header.num_frames - first_frame)
-            place = f"the block at {first_frame / header.frame_rate:.1f} s"
-            size, checksum = _BLOCK.unpack(self._read(_BLOCK.size, place))
-            if size > _largest_payload(header, num_frames):
-                raise LaceFileError(f"{self._name} is damaged: {place} claims an impossible length.")
-            if index < start:
-                self._stream.seek(size, os.SEEK_CUR)
-                continue
-            payload = self._read(size, place)
-            if zlib.crc32(payload, index) != checksum:
-                raise LaceFileError(f"{self._name} is damaged: {place} fails its checksum.")
-            try:
-                block = _unpack_block(payload, num_frames, header)
-            except ValueError as error:
-                raise LaceFileError(f"{self._name} is damaged: in {place}, {error}.") from error
+        """Yield the blocks from number `start` on. Damage to the earlier ones does not matter."""
+        position = self._find(start) if start else self._first_block
+        for index in range(start, self.header.num_blocks):
+            self._stream.seek(position)
+            block = self._read_block(index)
+            position = self._stream.tell()
             yield block
-        if self._stream.tell() < self.size:
+        if position < self.size:
             raise LaceFileError(f"{self._name} is damaged: other bytes follow its last block.")
+
+    def _find(self, index: int) -> int:
+        """Where a block starts. Going by the lengths, a damaged one would hide all the rest."""
+        marker = _marker(index)
+        for position in range(self._first_block, self.size, _SEARCH_BYTES):
+            self._stream.seek(position)
+            if (offset := self._stream.read(_SEARCH_BYTES + len(marker)).find(marker)) >= 0:
+                return position + offset
+        raise LaceFileError(f"{self._name} is damaged or truncated: {self._place(index)} is missing.")
+
+    def _read_block(self, index: int) -> Block:
+        header, place = self.header, self._place(index)
+        num_frames = min(header.block_frames, header.num_frames - index * header.block_frames)
+        marker, size, checksum = _BLOCK.unpack(self._read(_BLOCK.size, place))
+        try:
+            if marker != _marker(index) or size > _largest_payload(header, num_frames):
+                raise ValueError("the marker or the length is wrong")
+            if zlib.crc32(payload := self._read(size, place), index) != checksum:
+                raise ValueError("the checksum is wrong")
+            return _unpack_block(payload, num_frames, header)
+        except LaceFileError:
+            raise
+        except ValueError as error:
+            raise LaceFileError(
+                f"{self._name} is damaged: in {place}, {error}. `lace decode --start --end` can decode around it."
+            ) from error
+
+    def _place(self, index: int) -> str:
+        """The times are rounded outwards, so that they can be given as the `end` and `start` of the rest."""
+        start, end = (n * self.header.block_frames / self.header.frame_rate for n in (index, index + 1))
+        end = min(end, self.header.seconds)
+        return f"the block from {math.floor(100 * start) / 100:.2f} to {math.ceil(100 * end) / 100:.2f} s"
 
     def _read_header(self) -> Header:
         if self.size == 0 or not MAGIC.startswith(self._stream.read(len(MAGIC))):
@@ -175,6 +202,10 @@ class LaceReader:
         if self._stream.tell() + size > self.size:
             raise LaceFileError(f"{self._name} is truncated: it ends inside {place}.")
         return self._stream.read(size)
+
+
+def _marker(index: int) -> bytes:
+    return b"LBLK" + (index % 2**32).to_bytes(4, "little")
 
 
 def _largest_payload(header: Header, num_frames: int) -> int:

@@ -16,13 +16,16 @@ from ..atomic import atomic_file
 from ..data.audio import Samples, create_audio, open_audio, resample_stream
 from ..quantization.bitrate import count_bits
 from ..quantization.options import MAX_FRAMES, Overrides
-from ..segmentation.durations import expand, stack_padded
+from ..segmentation.durations import stack_padded
 from .container import VERSION, Block, Header, LaceReader, pack_block, pack_header
-from .loading import load_codec_of
+from .loading import load_named_codec, model_named_in
 from .modeling_lace_codec import LaceCodecModel
+from .ranges import decode_range, sample_range
 
 StrPath = str | os.PathLike[str]
-_READ_SECONDS = 10
+_READ_SECONDS = 2
+# Lossy formats overshoot full scale a little. A file far above it would come back clipped, not at its level.
+_LOUDEST = 2.0
 
 
 def encode_file(
@@ -67,7 +70,14 @@ def encode_file(
         stream.write(pack_header(replace(header, num_samples=sum(sizes))))
 
 
-def decode_file(source: StrPath, target: StrPath, codec: LaceCodecModel | None = None, overwrite: bool = False) -> None:
+def decode_file(
+    source: StrPath,
+    target: StrPath,
+    codec: LaceCodecModel | None = None,
+    overwrite: bool = False,
+    start: float = 0.0,
+    end: float | None = None,
+) -> None:
     """Decode a .lace file into audio with the sampling rate, channels and length of its source.
 
     Args:
@@ -75,22 +85,18 @@ def decode_file(source: StrPath, target: StrPath, codec: LaceCodecModel | None =
         target: The audio file, in the format of its suffix. It appears only when it is whole.
         codec: The model that made `source`. By default, the one that its header names.
         overwrite: Whether an existing `target` may be replaced.
+        start, end: The stretch to decode, in seconds. Damage outside its blocks does not matter.
     """
     with Path(source).open("rb") as stream, _output(source, target, overwrite) as partial:
         reader = LaceReader(stream, source)
-        header = reader.header
-        with create_audio(partial, header.sampling_rate, header.channels, header.num_samples) as write:
-            codec = codec or load_codec_of(source)
+        header, samples = reader.header, sample_range(reader.header, start, end)
+        with create_audio(partial, header.sampling_rate, header.channels, len(samples)) as write:
+            codec = codec or load_named_codec(model_named_in(source))
             _check_model(codec, header, source)
-            codes = (expand(*map(torch.from_numpy, block)) for block in reader.blocks())
-            chunks = (chunk.T.cpu().numpy() for chunk in codec.decode_stream(codes))
-            missing = header.num_samples
-            with _progress("Decoding", header.seconds) as progress:
-                for chunk in resample_stream(chunks, header.model_sampling_rate, header.sampling_rate, header.channels):
-                    wanted = chunk[:missing]
-                    write(wanted)
-                    missing -= len(wanted)
-                    progress.update(len(wanted) / header.sampling_rate)
+            with _progress("Decoding", len(samples) / header.sampling_rate) as progress:
+                for chunk in decode_range(reader, codec, samples):
+                    write(chunk)
+                    progress.update(len(chunk) / header.sampling_rate)
 
 
 def describe_file(source: StrPath) -> dict[str, Any]:
@@ -133,6 +139,8 @@ def _read(audio: soundfile.SoundFile, name: StrPath, sizes: list[int]) -> Iterat
         while len(chunk := audio.read(_READ_SECONDS * audio.samplerate, dtype="float32", always_2d=True)):
             if not np.isfinite(chunk).all():
                 raise ValueError(f"{name} holds NaN or infinite samples.")
+            if (peak := np.abs(chunk).max()) > _LOUDEST:
+                raise ValueError(f"{name} has a sample of {peak:g}, where full scale is 1. Lower its level.")
             sizes.append(len(chunk))
             yield chunk
             progress.update(len(chunk) / audio.samplerate)

@@ -19,12 +19,17 @@ def load_codec(name: str | os.PathLike[str]) -> LaceCodecModel:
     return _load(_bundled(str(name)) or Source.named(name))
 
 
-def load_codec_of(path: str | os.PathLike[str]) -> LaceCodecModel:
-    """Load the model that a .lace file names. That name is never taken as a local path."""
+def model_named_in(path: str | os.PathLike[str]) -> str:
+    """The name of the model in the header of a .lace file."""
     with Path(path).open("rb") as stream:
         name = LaceReader(stream, path).header.model
     if not name:
         raise ValueError(f"{path} was made with a local model. Name its folder with --model (in Python, pass codec).")
+    return name
+
+
+def load_named_codec(name: str) -> LaceCodecModel:
+    """Load the model that a .lace file names. That name is never taken as a local path."""
     return _load(_bundled(name) or Source.on_hub(name))
 
 

@@ -230,20 +230,23 @@ class LaceCodecModel(InstalledCode, PreTrainedModel):
             yield [quantize_layers(latents, np.array([len(latents)]), self.codebooks, options) for latents in channels]
 
     @torch.no_grad()
-    def decode_stream(self, chunks: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
-        """Decode codes that arrive as `(channels, layers, frames)` chunks. Each window yields `(channels, samples)`."""
+    def decode_stream(self, chunks: Iterable[torch.Tensor], lead: int = 0) -> Iterator[torch.Tensor]:
+        """Decode codes that arrive as `(channels, layers, frames)` chunks. Each window yields `(channels, samples)`.
+
+        The first `lead` frames, at most the config's `context_frames`, are only context and yield no audio.
+        """
         hop = self.config.hop_length
         windows = (
             Window(
                 torch.stack([self._decode_frames(codes.to(self.device)) for codes in channels]), start * hop, stop * hop
             )
-            for channels, start, stop in self._windows(chunks, 1)
+            for channels, start, stop in self._windows(chunks, 1, lead)
         )
         yield from join_windows(windows, fade=hop)
 
-    def _windows(self, chunks: Iterable[torch.Tensor], per_frame: int) -> Iterator[Window]:
+    def _windows(self, chunks: Iterable[torch.Tensor], per_frame: int, lead: int = 0) -> Iterator[Window]:
         size, context = self.config.window_frames, self.config.context_frames
-        for window in cut_windows(chunks, (size or MAX_FRAMES + 1) * per_frame, context * per_frame):
+        for window in cut_windows(chunks, (size or MAX_FRAMES + 1) * per_frame, context * per_frame, lead):
             if window.stop - window.start > MAX_FRAMES * per_frame:
                 limit = MAX_FRAMES / self.config.frame_rate
                 raise ValueError(f"One pass takes at most {limit:.0f} s of audio. Set the config's window_seconds.")

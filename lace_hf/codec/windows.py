@@ -14,9 +14,12 @@ class Window(NamedTuple):
     stop: int
 
 
-def cut_windows(chunks: Iterable[torch.Tensor], size: int, context: int) -> Iterator[Window]:
-    """Recut a signal that arrives in chunks of any length into windows of `size`, with `context` on both sides."""
-    held, start = None, 0
+def cut_windows(chunks: Iterable[torch.Tensor], size: int, context: int, lead: int = 0) -> Iterator[Window]:
+    """Recut a signal that arrives in chunks of any length into windows of `size`, with `context` on both sides.
+
+    The first `lead` steps, at most `context`, are context alone.
+    """
+    held, start = None, lead
     for chunk in chunks:
         held = chunk if held is None else torch.cat([held, chunk], -1)
         while held.shape[-1] >= start + size + context:

@@ -18,6 +18,8 @@ AudioSource = str | os.PathLike[str] | Mapping[str, Any]
 
 AUDIO_SUFFIXES = (".aif", ".aiff", ".flac", ".mp3", ".ogg", ".opus", ".wav")
 _WRITE_SAMPLES = 32_768
+# The suffixes that are not the name of a format of libsndfile, with their format and subtype.
+_OTHER_SUFFIXES = {"AIF": ("AIFF", None), "OPUS": ("OGG", "OPUS")}
 
 
 @contextmanager
@@ -36,6 +38,18 @@ def read_mono(source: AudioSource, sampling_rate: int) -> Samples:
     """`(samples,)` at `sampling_rate`, with the channels mixed down."""
     with open_audio(source) as audio:
         return soxr.resample(audio.read(dtype="float32", always_2d=True).mean(1), audio.samplerate, sampling_rate)
+
+
+def find_files(folder: Path, suffixes: tuple[str, ...] = AUDIO_SUFFIXES) -> list[Path]:
+    """The files in and under `folder` that have one of these suffixes, in any case. It is an error if there is none."""
+    if not folder.is_dir():
+        raise FileNotFoundError(f"There is no folder {folder}.")
+    found = (path for path in folder.rglob("*") if path.suffix.lower() in suffixes and not path.is_dir())
+    # Hidden files are not the user's own. macOS, for one, puts a "._name" beside each file in an archive.
+    files = sorted(path for path in found if not any(part[0] == "." for part in path.relative_to(folder).parts))
+    if not files:
+        raise FileNotFoundError(f"{folder} holds no files that end in {', '.join(suffixes)}.")
+    return files
 
 
 def resampled_length(num_samples: int, from_rate: int, to_rate: int) -> int:
@@ -67,13 +81,14 @@ def create_audio(
 
     `num_samples` per channel, if known, is checked against what the format can hold.
     """
-    kind = path.suffix[1:].upper()
+    suffix = path.suffix[1:].upper()
+    kind, subtype = _OTHER_SUFFIXES.get(suffix, (suffix, None))
     if kind not in soundfile.available_formats() or kind == "RAW":
         raise ValueError(f"Cannot tell an audio format from the name {path.name}. End it in .wav, .flac, .ogg or .mp3.")
     if kind == "WAV" and 2 * channels * num_samples > 2**32 - 1024:
         raise ValueError(f"{path.name} would pass the 4 GB that a WAV file can hold. End it in .flac.")
     try:
-        with soundfile.SoundFile(path, "w", sampling_rate, channels) as audio:
+        with soundfile.SoundFile(path, "w", sampling_rate, channels, subtype, format=kind) as audio:
 
             def write(samples: Samples) -> None:
                 # libsndfile's Vorbis encoder overflows the stack on one long write.

@@ -11,7 +11,7 @@ from huggingface_hub import list_repo_files, snapshot_download
 
 from ..extras import needs_extra
 from ..hub import hub_errors
-from .audio import AUDIO_SUFFIXES
+from .audio import find_files
 
 with needs_extra("train"):
     import datasets
@@ -117,7 +117,7 @@ def _openslr_rows(subset: Path) -> list[_Row]:
 
     return [
         {"audio": str(path), "id": path.stem, "speaker_id": path.parent.parent.name, "text_normalized": text(path)}
-        for path in _audio_files(subset)
+        for path in find_files(subset.resolve())
     ]
 
 
@@ -132,7 +132,7 @@ def _folder_rows(root: Path, split: str | None) -> list[_Row]:
         if not entries:
             raise FileNotFoundError(f"{root / _TABLE} lists no clip in {split}.")
     else:
-        entries = [(path, {}) for path in _audio_files(folder)]
+        entries = [(path, {}) for path in find_files(folder)]
     return [
         {
             "audio": str(path),
@@ -167,14 +167,3 @@ def _table_entries(table: Path) -> list[tuple[Path, _Row]]:
             raise FileNotFoundError(f"{table}, row {line}: there is no file {path}.")
         entries.append((path, entry))
     return entries
-
-
-def _audio_files(folder: Path) -> list[Path]:
-    if not folder.is_dir():
-        raise FileNotFoundError(f"There is no folder {folder}.")
-    found = (path for path in folder.resolve().rglob("*") if path.suffix.lower() in AUDIO_SUFFIXES)
-    # Archives made on macOS hold a "._name" beside each file, which is not audio.
-    files = sorted(path for path in found if not path.name.startswith("."))
-    if not files:
-        raise FileNotFoundError(f"{folder} holds no audio files ({', '.join(AUDIO_SUFFIXES)}).")
-    return files
