@@ -67,7 +67,7 @@ class SpectralBackbone(Backbone):
         self.loss_weights = {"reconstruction_loss": 1.0, "quantization_error": 0.5}
 
     def encode(self, audio: torch.Tensor) -> torch.Tensor:
-        loudness = _loudness(self.stft.analyse(audio.float())).unflatten(1, (-1, self.spectra_per_frame)).flatten(2)
+        loudness = _loudness(self._analyse(audio.float())).unflatten(1, (-1, self.spectra_per_frame)).flatten(2)
         emphasis = self._emphasis(audio.device).repeat(self.spectra_per_frame)
         energy = (loudness.square() * emphasis).mean(-1, keepdim=True)
         level = (_smooth(energy, _LEVEL_FRAMES) + _LEVEL_FLOOR**2).sqrt()
@@ -81,11 +81,11 @@ class SpectralBackbone(Backbone):
         return self.decoder
 
     def distortion(self, decoded: torch.Tensor, audio: torch.Tensor) -> torch.Tensor:
-        return self._loudness_loss(_loudness(self.stft.analyse(decoded)), _loudness(self.stft.analyse(audio)))
+        return self._loudness_loss(_loudness(self._analyse(decoded)), _loudness(self._analyse(audio)))
 
     def reconstruct(self, latents: torch.Tensor, audio: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Rebuilding the phase is slow and has no useful gradient, so in training the input lends its own."""
-        spectra, loudness = self.stft.analyse(audio), self._decode_loudness(latents)
+        spectra, loudness = self._analyse(audio), self._decode_loudness(latents)
         decoded = self.stft.synthesise(with_magnitudes(spectra, _raise(loudness, 1 / _EXPONENT)))
         return decoded, self._loudness_loss(loudness, _loudness(spectra))
 
@@ -99,6 +99,11 @@ class SpectralBackbone(Backbone):
                 weight /= 2
                 weight[..., weight.shape[-1] // 2] += 1
             initialization.copy_(module.weight, weight)
+
+    def _analyse(self, audio: torch.Tensor) -> torch.Tensor:
+        """The spectra without any DC offset. Magnitudes cannot hold its sign, so it would come back as a rumble."""
+        frames = audio.unflatten(1, (-1, self.spectra_per_frame * self.stft.hop_length))
+        return self.stft.analyse((frames - _smooth(frames.mean(-1, keepdim=True), _LEVEL_FRAMES)).flatten(1))
 
     def _decode_loudness(self, latents: torch.Tensor) -> torch.Tensor:
         log_level = latents[..., :1].float() / _LEVEL_SCALE
