@@ -13,6 +13,7 @@ from transformers import CompileConfig
 
 import lace_hf
 from lace_hf.report import markdown_table
+from lace_hf.tts.unfolding import Logits
 
 from .timing import hardware, race
 
@@ -42,18 +43,22 @@ def training_step(model: lace_hf.LaceTTSForCausalLM) -> str:
     return f"{size:.0f} M parameters. One Adam step on one clip takes its loss from {before:.2f} to {after:.2f}."
 
 
+def never_end(model: lace_hf.LaceTTSForCausalLM) -> None:
+    model.codes.head.bias.data.view(model.num_layers, -1)[:, -1] = -1e4
+
+
 @contextmanager
 def steered(model: lace_hf.LaceTTSForCausalLM, durations: list[int]) -> Iterator[list[float]]:
     """Make the model speak at a set rate and never end. Yields the start and end times of its decoder's calls."""
     cycle, marks = itertools.cycle(durations), []
-    model.code_heads.bias.data.view(model.num_layers, -1)[:, -1] = -1e4
+    never_end(model)
     choices = torch.eye(model.max_duration, device=model.device)
     heads = model.heads
 
-    def timed_heads(hidden: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        logits, duration_logits = heads(hidden)
+    def timed_heads(*inputs: Any) -> Logits:
+        logits = heads(*inputs)
         marks.append(time.perf_counter())
-        return logits, duration_logits + 1e4 * choices[next(cycle) - 1]
+        return logits._replace(durations=logits.durations + 1e4 * choices[next(cycle) - 1])
 
     hook = model.decoder.register_forward_pre_hook(lambda *_: marks.append(time.perf_counter()))
     model.heads = timed_heads  # type: ignore[method-assign]
@@ -87,7 +92,7 @@ def generation(model: lace_hf.LaceTTSForCausalLM, seconds: float) -> str:
 def compiled_generation(model: lace_hf.LaceTTSForCausalLM, seconds: float) -> str:
     """On any device. Durations are left to chance, so that nothing but the compiled step is in the loop."""
     inputs: dict[str, Any] = {**model.config.processor()(TEXT), "compile_config": CompileConfig(fullgraph=True)}
-    model.code_heads.bias.data.view(model.num_layers, -1)[:, -1] = -1e4
+    never_end(model)
     model.duration_head.bias.data[0] = 1e4
     runs = {f"{rate:g}": partial(model.generate, **inputs, max_new_tokens=round(seconds * rate)) for rate in RATES}
     rows = ([rate, f"{each / seconds:.3f}"] for rate, each in race(runs, rounds=3).items())

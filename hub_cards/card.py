@@ -8,7 +8,7 @@ from typing import Any
 from huggingface_hub import EvalResult, ModelCard, ModelCardData
 
 from lace_hf import LaceCodecModel, LaceTTSForCausalLM
-from lace_hf.bundled import BUNDLED_CODECS, DEFAULT_CODEC
+from lace_hf.bundled import BUNDLED_CODECS, DEFAULT_CODEC, DEFAULT_TTS
 from lace_hf.codec.fingerprint import weights_digest
 from lace_hf.quantization.options import Options
 from lace_hf.report import COLUMNS, describe_data, escape, results_table
@@ -47,14 +47,15 @@ def write_card(
 
     Args:
         model: The checkpoint.
-        repo_id: Where it will be on the Hub. None is for the bundled model.
+        repo_id: Where it will be on the Hub. None is for a bundled model.
         results: From `read_results`.
         training: The `training.json` of the checkpoint, if it has one.
         datasets: Hub ids of training data, beside that of `training`.
         notes: Markdown on the training data and its credit.
     """
     is_codec = isinstance(model, LaceCodecModel)
-    config, name = codec_of(model).config, repo_id.partition("/")[2] if repo_id else DEFAULT_CODEC
+    bundled_name, constant = (DEFAULT_CODEC, "MINI_CODEC") if is_codec else (DEFAULT_TTS, "MINI_TTS")
+    config, name = codec_of(model).config, repo_id.partition("/")[2] if repo_id else bundled_name
     task = "audio-to-audio" if is_codec else "text-to-speech"
     trained_on = list(dict.fromkeys(filter(None, [(training or {}).get("dataset"), *datasets])))
     labels = [_label(each["setup"]["system"]) for each in results]
@@ -79,7 +80,7 @@ def write_card(
         data,
         template_str="".join((_TEMPLATES / part).read_text(encoding="utf-8") for part in parts) + "\n",
         name=escape(name),
-        location=json.dumps(repo_id) if repo_id else "lace_hf.MINI_CODEC",
+        location=json.dumps(repo_id) if repo_id else f"lace_hf.{constant}",
         on_hub=repo_id is not None,
         config=config,
         tts=model.config,

@@ -19,7 +19,7 @@ from huggingface_hub.utils import validate_repo_id
 
 from hub_cards.card import codec_of, read_results, write_card
 from lace_hf.atomic import atomic_folder
-from lace_hf.bundled import BUNDLED_CODECS
+from lace_hf.bundled import BUNDLED_MODELS
 from lace_hf.cli.errors import one_line_errors
 from lace_hf.hub import hub_errors
 from lace_hf.tts.loading import load_model
@@ -34,10 +34,11 @@ def stage(arguments: argparse.Namespace, folder: Path) -> None:
     config = codec_of(model).config
     config.license = arguments.license or config.license
     model.save_pretrained(folder)
-    record = Path(BUNDLED_CODECS.get(arguments.model, arguments.model), "training.json")
+    record = Path(BUNDLED_MODELS.get(arguments.model, arguments.model), "training.json")
     training = json.loads(shutil.copyfile(record, folder / record.name).read_bytes()) if record.exists() else None
     # The credit for a bundled model's training data passes to the models that are made from it.
-    notes = [_NOTES / f"{name}.md" for name in BUNDLED_CODECS if name in (codec_of(model).origin, config.base_model)]
+    sources = (arguments.model, codec_of(model).origin, config.base_model)
+    notes = [_NOTES / f"{name}.md" for name, path in BUNDLED_MODELS.items() if name in sources or path in sources]
     text = "\n".join(path.read_text(encoding="utf-8-sig") for path in notes + arguments.notes)
     write_card(model, arguments.repo_id, results, training, arguments.datasets, text).save(folder / "README.md")
 
@@ -71,7 +72,7 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--force", action="store_true", help="publish over an existing repository's files")
     parser.add_argument("--dry-run", type=Path, metavar="FOLDER", help="write the files here, and publish nothing")
     arguments = parser.parse_args(argv)
-    if arguments.repo_id or not (arguments.dry_run and arguments.model in BUNDLED_CODECS):
+    if arguments.repo_id or not (arguments.dry_run and arguments.model in BUNDLED_MODELS):
         if "/" not in (arguments.repo_id or ""):
             raise ValueError("Name the repository with its owner, as in your-name/lace-dac.")
         validate_repo_id(arguments.repo_id)

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+PARTIAL_PREFIX = ".lace-partial-"
+
 
 def check_free(path: str | os.PathLike[str], overwrite: bool) -> None:
     """Raise unless `path` can be written: its folder exists, and it is new or may be replaced."""
@@ -47,7 +49,7 @@ def atomic_folder(path: str | os.PathLike[str]) -> Iterator[Path]:
 def _beside(target: Path) -> Iterator[Path]:
     # A rename is atomic only within one file system. The file gets a folder of its own because temporary files are
     # created private, and the result should have the user's usual permissions.
-    scratch = Path(tempfile.mkdtemp(prefix=".lace-partial-", dir=target.parent))
+    scratch = Path(tempfile.mkdtemp(prefix=PARTIAL_PREFIX, dir=target.parent))
     try:
         yield scratch / target.name
     finally:

@@ -8,8 +8,8 @@ from transformers import AutoModel
 
 import lace_hf
 
-from .corpora import write_openslr, write_parquet
-from .helpers import TINY, speech, tiny_codec, tiny_tts
+from .corpora import write_openslr, write_parquet, write_tokenized
+from .helpers import SMALL_MODEL, TINY, speech, tiny_codec, tiny_tts
 
 # The models are tiny, and torch's threads slow down badly when tests share the cores.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -53,6 +53,11 @@ def parquet(tmp_path_factory):
     return write_parquet(tmp_path_factory.mktemp("parquet"))
 
 
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    return write_tokenized(tmp_path_factory.mktemp("tts"))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _datasets_cache(tmp_path_factory):
     """Keeps the tests' data sets out of the user's cache."""
@@ -68,3 +73,9 @@ def _datasets_cache(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tts():
     return tiny_tts()
+
+
+@pytest.fixture(scope="session", params=["paper", "all", *SMALL_MODEL])
+def any_tts(request):
+    """A tiny model in the paper's layout, then with the options for small models together and one by one."""
+    return tiny_tts(**{"paper": {}, "all": SMALL_MODEL}.get(request.param, {request.param: True}))

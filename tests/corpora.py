@@ -7,9 +7,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import soundfile
 
-from .helpers import speech
+from lace_hf.cli.main import run
+
+from .helpers import speech, tiny_codec
 
 SUBSETS = ["train-clean-100", "train-clean-360", "train-other-500", "dev-clean", "test-clean"]
+TEXTS = ["The first line.", "Another one, here.", "And a third?", "Last of all!"]
 
 
 def utterances(subset):
@@ -47,3 +50,21 @@ def write_parquet(folder):
         (folder / "data" / split).mkdir(parents=True)
         pq.write_table(table, folder / "data" / split / f"{split}-00000-of-00001.parquet")
     return folder
+
+
+def write_tokenized(folder):
+    """Pieces of the demo clip under made-up texts, a tiny codec, and their tokens."""
+    (folder / "audio").mkdir()
+    lines = ["file_name,speaker_id,text_normalized"]
+    for index, text in enumerate([*TEXTS, ""]):
+        soundfile.write(folder / f"audio/{index}.wav", speech(7000 + 1000 * index, 20_000 * index + 6000), 24_000)
+        lines.append(f'{index}.wav,{index // 2},"{text}"')
+    (folder / "audio/metadata.csv").write_text("\n".join(lines))
+    tiny_codec().save_pretrained(folder / "codec")
+    tokenize(folder, folder / "tokens")
+    return folder
+
+
+def tokenize(corpus, output, flags=""):
+    run(f"tokenize {corpus}/audio {output} --model {corpus}/codec {flags}".split())
+    return output

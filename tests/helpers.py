@@ -24,6 +24,7 @@ TINY = {
     | {"latent_size": 32},
     "seanet": {"backbone_config": {"num_filters": 2, "num_lstm_layers": 1, "use_causal_conv": False}, "latent_size": 8},
 }
+SMALL_MODEL = {"track_phonemes": True, "tie_codewords": True, "hold_token": True}
 
 
 @functools.cache
@@ -89,6 +90,6 @@ def tiny_tts(layers=4, seed=0, **fields):
     torch.manual_seed(seed)
     sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
     model = LaceTTSForCausalLM.from_codec(codec, **sizes | fields)
-    for part in (model.decoder.layers, model.code_heads, model.duration_head):
-        enliven(part)
+    for part in (model.decoder.layers, model.codes.head, model.duration_head, model.hold_head, model.tracker):
+        enliven(part or torch.nn.Identity())
     return model.eval()

@@ -1,12 +1,12 @@
 """Real `accelerate launch` runs."""
 
 import os
-import signal
 import socket
 import subprocess
 import sys
 from contextlib import contextmanager, suppress
 
+import psutil
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from .helpers import ROOT
@@ -31,13 +31,15 @@ def launched(script, *arguments, processes=1):
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
-        start_new_session=True,
     ) as process:
         try:
             yield process
         finally:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
+            # Each of several processes gets a group of its own, so a signal to ours would miss them.
+            with suppress(psutil.NoSuchProcess):
+                for each in [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]:
+                    with suppress(psutil.NoSuchProcess):
+                        each.kill()
 
 
 def launch(script, *arguments, processes=1, succeeds=True):

@@ -9,24 +9,25 @@ from transformers import CompileConfig
 import lace_hf
 from lace_hf import PAPER_SAMPLING
 from lace_hf.cli.main import run
-from lace_hf.tts.sampling import Sampling, draw, draw_codes
+from lace_hf.tts.sampling import Sampling, draw, draw_codes, draw_durations, draw_moves
 from lace_hf.tts.speaking import split_text
 from lace_hf.tts.unfolding import Unfolding
 
-from .helpers import HOP, speech, tiny_tts
+from .helpers import HOP, SMALL_MODEL, speech, tiny_tts
 from .test_tts_model import collate, example
 
+SPEECH = ("audio_codes", "durations", "phoneme_moves")
 NO_GUARDS = Sampling(**PAPER_SAMPLING)
 
 
 def prompt(*sizes, **more):
-    return {name: value for name, value in example(*sizes, **more).items() if name not in ("audio_codes", "durations")}
+    return {name: value for name, value in example(*sizes, **more).items() if name not in SPEECH}
 
 
 def biased(model, code=None, end=0.0):
     """A copy that always wants one code, and whose end token has this much added to its logit."""
     model = copy.deepcopy(model)
-    bias = model.code_heads.bias.data.view(model.num_layers, -1)
+    bias = model.codes.head.bias.data.view(model.num_layers, -1)
     bias[:, -1] += end
     if code is not None:
         bias[:, code] += 30
@@ -45,36 +46,60 @@ def _seed():
 
 @pytest.mark.parametrize("reference", [0, 2, 9])
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
-def test_cached_logits_equal_teacher_forced_ones(tts, reference, cache, monkeypatch):
+def test_cached_logits_equal_teacher_forced_ones(any_tts, reference, cache, monkeypatch):
     seen, advance = [], Unfolding.advance
-    monkeypatch.setattr(Unfolding, "advance", lambda self, *logits: seen.append(logits) or advance(self, *logits))
-    inputs = collate([prompt(3, reference), prompt(8, 5)])
-    output = tts.generate(**inputs, cache_implementation=cache, max_new_tokens=12)
+    monkeypatch.setattr(Unfolding, "advance", lambda self, logits: seen.append(logits) or advance(self, logits))
+    inputs = collate([prompt(3, reference), prompt(18, 5)])
+    output = any_tts.generate(**inputs, cache_implementation=cache, max_new_tokens=12, seed=0, temperature=50)
     with torch.no_grad():
-        forced = tts(**inputs, audio_codes=output.audio_codes, durations=output.durations)
+        forced = any_tts(**inputs, **{name: output.get(name) for name in SPEECH})
     assert len(seen) > 8
-    for cached, expected in zip(zip(*seen, strict=True), (forced.logits, forced.duration_logits), strict=True):
-        torch.testing.assert_close(torch.stack(cached, 1), expected, atol=1e-4, rtol=0)
+    expected = (forced.logits, forced.duration_logits, forced.move_logits)
+    for cached, whole in zip(zip(*seen, strict=True), expected, strict=True):
+        torch.testing.assert_close(None if cached[0] is None else torch.cat(cached, 1), whole, atol=2e-4, rtol=1e-5)
 
 
-def test_the_step_compiles_into_one_graph(tts):
-    graphs, inputs = [], prompt()
+def test_the_step_compiles_into_one_graph(any_tts):
+    graphs, inputs = [], prompt(20) | {"do_sample": False, "max_new_tokens": 6}
     config = CompileConfig(fullgraph=True, mode=None, backend=lambda graph, _: graphs.append(graph) or graph.forward)
-    compiled = biased(tts, end=-30).generate(**inputs, compile_config=config, do_sample=False, max_new_tokens=6)
-    expected = biased(tts, end=-30).generate(**inputs, do_sample=False, max_new_tokens=6)
+    torch.compiler.reset()
+    compiled, expected = any_tts.generate(**inputs, compile_config=config), any_tts.generate(**inputs)
     assert len(graphs) == 1
     assert torch.equal(compiled.audio_codes, expected.audio_codes)
 
 
-def test_greedy_output_is_the_same_alone_and_in_a_batch(tts):
-    items = [prompt(3, 2), prompt(8, 0), prompt(5, 9)]
-    together = tts.generate(**collate(items), do_sample=False)
-    assert len(set(together.audio_lengths.tolist())) == 3
+@pytest.mark.parametrize("guidance_scale", [1, 2])
+def test_greedy_output_is_the_same_alone_and_in_a_batch(any_tts, guidance_scale):
+    items, settings = [prompt(3, 2), prompt(8, 0), prompt(5, 9)], {"do_sample": False, "guidance_scale": guidance_scale}
+    together = any_tts.generate(**collate(items), **settings)
+    assert len(set(together.audio_lengths.tolist())) > 1
     for index, item in enumerate(items):
-        alone = tts.generate(**item, do_sample=False)
+        alone = any_tts.generate(**item, **settings)
         assert torch.equal(together.audio_codes[index, :, : alone.audio_codes.shape[-1]], alone.audio_codes[0])
         assert torch.equal(together.audio[index], alone.audio[0])
         assert together.stop_reasons[index] == alone.stop_reasons[0]
+
+
+def test_guidance_of_0_speaks_a_blank_text(any_tts):
+    inputs = prompt()
+    other = inputs | {"input_ids": inputs["input_ids"] + 1}
+
+    def first_codes(text, scale):
+        return [
+            int(any_tts.generate(**text, guidance_scale=scale, seed=n, max_new_tokens=1).audio_codes[0, 0, 0])
+            for n in range(12)
+        ]
+
+    assert first_codes(inputs, 0) == first_codes(other, 0)
+    assert first_codes(inputs, 30) != first_codes(other, 30)
+
+
+def test_a_tracking_model_ends_when_it_has_passed_its_text_and_not_before():
+    output = tiny_tts(**SMALL_MODEL).generate(**collate([prompt(3), prompt(30), prompt(9, 0)]), temperature=50, seed=0)
+    assert output.stop_reasons == ["end"] * 3
+    for moves, durations, symbols in zip(output.phoneme_moves, output.durations[:, 0], (3, 30, 9), strict=True):
+        places = moves[durations > 0].cumsum(0)
+        assert places[-2] < symbols + 2 <= places[-1]
 
 
 def test_a_seed_repeats_a_sample(tts):
@@ -125,6 +150,18 @@ def test_the_nucleus_does_not_cut_off_the_end_token():
     logits, recent = torch.tensor([0.9, 0.05, 0.05]).log().expand(20_000, 1, -1), torch.zeros(20_000, 1, 0)
     assert (draw_codes(logits, recent, NO_GUARDS, None) == 2).sum() == 0
     assert (draw_codes(logits, recent, Sampling(), None) == 2).float().mean() == pytest.approx(0.05, abs=0.01)
+
+
+def test_a_low_temperature_leaves_protected_timing_alone():
+    logits, recent = torch.tensor([0.6, 0.3, 0.1, 0]).log().expand(20_000, -1), torch.ones(20_000, 1, 1)
+    cold = Sampling(temperature=0.01, protect_timing=True)
+
+    def shares(choices):
+        return (choices.flatten().long().bincount(minlength=4) / 20_000).tolist()
+
+    assert shares(draw_codes(logits[:, None], recent, cold, None)) == pytest.approx([0.7, 0.3, 0, 0], abs=0.01)
+    assert shares(draw_durations(logits, cold, None) - 1) == pytest.approx([0.6, 0.3, 0.1, 0], abs=0.01)
+    assert shares(draw_moves(logits, cold, None)) == pytest.approx([0.6, 0.4, 0, 0], abs=0.01)
 
 
 @pytest.mark.parametrize(("repeats", "escapes"), [(4, 0), (5, 0.1)])

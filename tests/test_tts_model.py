@@ -9,7 +9,7 @@ from lace_hf import LaceTTSConfig, LaceTTSForCausalLM
 from lace_hf.segmentation.durations import stack_padded
 from lace_hf.tts.delay import apply_delay, undo_delay
 
-from .helpers import run_python, speech, tiny_tts
+from .helpers import SMALL_MODEL, run_python, speech, tiny_tts
 
 
 def random_tokens(segments, layers=4):
@@ -20,7 +20,7 @@ def example(phonemes=5, reference=6, segments=7, layers=4):
     inputs = {"input_ids": torch.randint(1, 50, (1, phonemes)), "attention_mask": torch.ones(1, phonemes, dtype=int)}
     inputs["reference_codes"], inputs["reference_durations"] = random_tokens(reference, layers)
     inputs["audio_codes"], inputs["durations"] = random_tokens(segments, layers)
-    return inputs
+    return inputs | {"phoneme_moves": torch.randint(2, (1, segments))}
 
 
 def collate(items):
@@ -44,8 +44,8 @@ def test_undoing_the_delay_restores_the_tokens(layers, lengths):
 
 
 @torch.no_grad()
-def test_no_position_sees_its_own_target(tts):
-    inputs = example()
+def test_no_position_sees_its_own_target(any_tts):
+    tts, inputs = any_tts, example()
     before = tts(**inputs)
 
     def first_changed_step(**change):
@@ -59,6 +59,10 @@ def test_no_position_sees_its_own_target(tts):
         durations = inputs["durations"].clone()
         durations[..., segment] = durations[..., segment] % 4 + 1
         assert first_changed_step(durations=durations) == segment + 1
+        if tts.config.track_phonemes:
+            moves = inputs["phoneme_moves"].clone()
+            moves[0, segment] ^= 1
+            assert first_changed_step(phoneme_moves=moves) == segment + 1
         for layer in range(4):
             codes = inputs["audio_codes"].clone()
             codes[0, layer, segment] ^= 1
@@ -68,10 +72,12 @@ def test_no_position_sees_its_own_target(tts):
 
 
 @pytest.mark.parametrize("layers", [1, 2, 4])
+@pytest.mark.parametrize("options", [{}, SMALL_MODEL])
 @torch.no_grad()
-def test_the_loss_is_over_the_speech_alone_whatever_the_padding(layers):
-    tts, items = tiny_tts(layers), [example(5, 6, 7, layers), example(9, 0, 2, layers), example(2, 11, 4, layers)]
-    code_terms, duration_terms = [], []
+def test_the_loss_is_over_the_speech_alone_whatever_the_padding(layers, options):
+    tts = tiny_tts(layers, **options)
+    items = [example(5, 6, 7, layers), example(9, 0, 2, layers), example(2, 11, 4, layers)]
+    code_terms, duration_terms, move_terms = [], [], []
     for item in items:
         output, codes, segments = tts(**item), item["audio_codes"][0], item["audio_codes"].shape[-1]
         surprise = -output.logits[0].log_softmax(-1)
@@ -79,9 +85,13 @@ def test_the_loss_is_over_the_speech_alone_whatever_the_padding(layers):
         code_terms += [surprise[segments, 0, 32]]
         chances = output.duration_logits[0].softmax(-1)[range(segments), item["durations"][0, 0] - 1]
         duration_terms += list(-((1 - chances) ** 2) * chances.log())
+        if options:
+            moves = output.move_logits[0].log_softmax(-1)
+            move_terms += list(-moves[range(segments), item["durations"][0, 0] - 1, item["phoneme_moves"][0]])
     batch = collate(items)
     batch["audio_codes"] = batch["audio_codes"].masked_fill(batch["durations"] == 0, 17)
     expected = torch.stack(code_terms).mean() + 3 * torch.stack(duration_terms).mean()
+    expected += torch.stack(move_terms).mean() if options else 0
     torch.testing.assert_close(tts(**batch, labels=batch["audio_codes"]).loss, expected)
 
 
@@ -91,7 +101,8 @@ def test_labels_of_minus_100_add_no_loss(tts):
     torch.testing.assert_close(output.loss, F.cross_entropy(output.logits[:, 7, 0], torch.tensor([32])))
 
 
-def test_the_codec_stays_frozen_and_in_float32(tts, tmp_path):
+def test_the_codec_stays_frozen_and_in_float32(any_tts, tmp_path):
+    tts = any_tts
     tts.save_pretrained(tmp_path)
     model, report = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16, output_loading_info=True)
     assert not any(report.values())
@@ -102,6 +113,21 @@ def test_the_codec_stays_frozen_and_in_float32(tts, tmp_path):
     assert model.codec.fingerprint() == tts.codec.fingerprint()
     for name, parameter in model.named_parameters():
         assert parameter.requires_grad == (parameter.grad is not None) == (not name.startswith("codec."))
+
+
+def test_a_tracking_model_needs_the_moves_of_its_speech():
+    inputs = example()
+    for moves in (None, inputs["phoneme_moves"][:, 1:], inputs["phoneme_moves"] + 5):
+        with pytest.raises(ValueError, match="needs phoneme_moves"):
+            tiny_tts(track_phonemes=True)(**inputs | {"phoneme_moves": moves})
+
+
+@torch.no_grad()
+def test_text_dropout_hides_the_text_in_training_alone():
+    tts, inputs = tiny_tts(text_dropout=1, dropout=0), example()
+    other = inputs | {"input_ids": inputs["input_ids"] + 1}
+    assert not torch.equal(tts(**inputs).logits, tts(**other).logits)
+    assert torch.equal(tts.train()(**inputs).logits, tts(**other).logits)
 
 
 def test_the_defaults_are_the_papers():

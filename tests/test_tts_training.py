@@ -1,99 +1,31 @@
 import json
 import shutil
 
-import datasets
 import numpy as np
 import pytest
-import soundfile
 import torch
 
 import lace_hf
-from lace_hf import token_sets
 from lace_hf.cli.main import run
-from lace_hf.data.audio import read_mono
+from lace_hf.codec.fingerprint import weights_digest
 from lace_hf.token_sets import read_tokens
+from training.aligner import Aligner
+from training.halve import halve
 from training.optimizers import learning_rate
 from training.recipe import read_recipe
 from training.tts_task import TTSRecipe, TTSTask
 
-from .helpers import ROOT, speech, tiny_codec
+from .corpora import TEXTS, tokenize
+from .helpers import ROOT, tiny_codec
 from .launching import curve, launch, tracked
 
 CONFIGS = ROOT / "training/configs"
-TEXTS = ["The first line.", "Another one, here.", "And a third?", "Last of all!"]
 SIZES = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 128, "dropout": 0}
 TINY = [f"config={json.dumps(SIZES)}", "data.workers=0"]
 
 
-@pytest.fixture(scope="module")
-def corpus(tmp_path_factory):
-    """Pieces of the demo clip under made-up texts, a tiny codec, and their tokens."""
-    folder = tmp_path_factory.mktemp("tts")
-    (folder / "audio").mkdir()
-    lines = ["file_name,speaker_id,text_normalized"]
-    for index, text in enumerate([*TEXTS, ""]):
-        soundfile.write(folder / f"audio/{index}.wav", speech(7000 + 1000 * index, 20_000 * index + 6000), 24_000)
-        lines.append(f'{index}.wav,{index // 2},"{text}"')
-    (folder / "audio/metadata.csv").write_text("\n".join(lines))
-    tiny_codec().save_pretrained(folder / "codec")
-    tokenize(folder, folder / "tokens")
-    return folder
-
-
-def tokenize(corpus, output, flags=""):
-    run(f"tokenize {corpus}/audio {output} --model {corpus}/codec {flags}".split())
-    return output
-
-
 def settings(corpus, tmp_path, *more):
     return [f"data.tokens={corpus}/tokens", f"codec={corpus}/codec", f"output_dir={tmp_path}/run", *TINY, *more]
-
-
-def test_tokenize_stores_the_tokens_and_how_they_were_made(corpus):
-    (rows, record), codec = read_tokens(corpus / "tokens"), lace_hf.load_codec(corpus / "codec")
-    options = record["options"]
-    assert (options["compression_rate"], options["anchor_layer"], record["aligned"]) == (0.7, 2, True)
-    assert record["fingerprint"] == codec.fingerprint()
-    assert str(corpus) not in json.dumps(record)
-    clip = torch.from_numpy(read_mono(corpus / "audio/1.wav", 24_000))
-    tokens = lace_hf.union_align(codec.encode(clip[None, None], **options))
-    assert (rows[1]["audio_codes"], rows[1]["durations"]) == (
-        tokens.audio_codes[0].tolist(),
-        tokens.durations[0].tolist(),
-    )
-    assert (rows[1]["text"], rows[1]["speaker_id"], rows[1]["num_samples"]) == (TEXTS[1], "0", 8000)
-    assert datasets.load_dataset(str(corpus / "tokens"), split="train").to_list() == rows.to_list()
-
-
-def test_tokenize_resumes_and_keeps_other_tokens_safe(corpus, tmp_path, monkeypatch):
-    monkeypatch.setattr(token_sets, "_CLIPS_PER_FILE", 2)
-    first, second, _ = sorted((tokenize(corpus, tmp_path / "tokens") / "data").iterdir())
-    second.unlink()
-    with pytest.raises(ValueError, match="lacks 1 of its 3 files"):
-        read_tokens(tmp_path / "tokens")
-    written = first.stat().st_mtime_ns
-    assert (
-        read_tokens(tokenize(corpus, tmp_path / "tokens"))[0].to_list() == read_tokens(corpus / "tokens")[0].to_list()
-    )
-    assert first.stat().st_mtime_ns == written
-    with pytest.raises(SystemExit, match="differ in options"):
-        tokenize(corpus, tmp_path / "tokens", "--compression-rate 0.5")
-    with pytest.raises(SystemExit, match="holds no tokens"):
-        tokenize(corpus, tmp_path)
-
-
-def test_tokenize_lists_unreadable_clips_and_notices_changed_data(corpus, tmp_path, capsys):
-    shutil.copytree(corpus, tmp_path, dirs_exist_ok=True)
-    (tmp_path / "audio/1.wav").write_text("not audio")
-    for _ in range(2):
-        assert list(read_tokens(tokenize(tmp_path, tmp_path / "new"))[0]["id"]) == ["0", "2", "3", "4"]
-        warnings = capsys.readouterr().err
-        assert "clip 1 is left out" in warnings
-        assert "1 clips have no text" in warnings
-    table = tmp_path / "audio/metadata.csv"
-    table.write_text(table.read_text().replace("first", "corrected"))
-    with pytest.raises(SystemExit, match="differ in data"):
-        tokenize(tmp_path, tmp_path / "new")
 
 
 @pytest.mark.launch
@@ -193,3 +125,38 @@ def test_the_six_rows_of_table_2_carry_the_papers_settings_and_their_own_command
         (0.5, 3, True),
         (0.7, 2, True),
     }
+
+
+@pytest.mark.launch
+def test_the_mini_recipe_learns_and_is_stored_without_its_codec(corpus, mini, tmp_path):
+    run(f"tokenize {corpus}/audio {tmp_path}/tokens --num-quantizers 4 --compression-rate 0.5".split())
+    arguments = [f"data.tokens={tmp_path}/tokens", f"output_dir={tmp_path}/run", *TINY, "steps=60", "log_every=5"]
+    launch("training/train_tts.py", CONFIGS / "lace-mini-tts.yaml", *arguments, "data.default_speaker='0'")
+    for name in ("code_loss", "move_loss"):
+        assert curve(tmp_path / "run", f"train/{name}")[-1] < curve(tmp_path / "run", f"train/{name}")[0] / 2
+    halve(tmp_path / "run/model", tmp_path / "small")
+    assert (tmp_path / "small/model.safetensors").stat().st_size < 2e6
+    assert weights_digest(lace_hf.load_tts(tmp_path / "small").codec) == weights_digest(mini)
+
+
+def test_only_the_default_speaker_goes_without_a_reference(corpus, tmp_path):
+    recipe = settings(corpus, tmp_path, "data.reference_dropout=1", "data.default_speaker='1'")
+    batch = TTSTask(read_recipe(TTSRecipe, CONFIGS / "tts.yaml", recipe)).utterances[0]
+    has_reference = batch["reference_durations"].any(-1)[:, 0]
+    assert sorted(batch["durations"][has_reference, 0].sum(-1).tolist()) == [22, 25]
+
+
+def test_the_aligner_finds_the_true_places_from_the_tokens_alone():
+    """Each of 12 symbols has 3 codes of its own, but a fifth of the codes are noise. Symbol 1 takes no time."""
+    rng, utterances, truths = np.random.default_rng(0), [], []
+    for _ in range(150):
+        ids = rng.permutation(np.arange(1, 13))[: rng.integers(5, 12)]
+        places = np.pad(ids, 1)
+        truths.append(np.repeat(np.arange(len(places)), rng.integers(2, 7, len(places)) * (places != 1)))
+        codes = 3 * places[truths[-1]] + rng.integers(3, size=(2, len(truths[-1])))
+        utterances.append((ids, np.where(rng.random(codes.shape) < 0.2, rng.integers(39, size=codes.shape), codes)))
+    aligner = Aligner.fit(utterances, symbols=13, size=39)
+    moves = [aligner.moves(*utterance) for utterance in utterances]
+    assert [each.sum() for each in moves] == [len(ids) + 2 for ids, _ in utterances]
+    assert (np.concatenate([each.cumsum() - each for each in moves]) == np.concatenate(truths)).mean() > 0.95
+    assert aligner.moves(np.full(50, 2), utterances[0][1][:, :3]).tolist() == [4, 4, 4]

@@ -1,7 +1,7 @@
 """Training the TTS model on a token set."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
@@ -17,11 +17,12 @@ from lace_hf.token_sets import read_tokens
 from lace_hf.tts.generation_lace_tts import generation_config_for
 from lace_hf.tts.processing_lace_tts import REFERENCE_SECONDS
 
+from .aligner import Aligner
 from .loop import Task, Validation
 from .recipe import Recipe
 from .utterances import UtteranceRecipe, Utterances, with_phonemes
 
-_LOSSES = ("loss", "code_loss", "duration_loss")
+_CLIPS_TO_FIT_ALIGNER = 4000
 _PROMPT = ("input_ids", "attention_mask", "reference_codes", "reference_durations")
 
 
@@ -55,15 +56,18 @@ class TTSTask(Task):
 
         training, validation = self._split(self._usable(rows, recipe), record, recipe)
         frames = round(REFERENCE_SECONDS * self.model.config.codec_config.frame_rate)
-        self.utterances = Utterances(training, recipe.data, frames, recipe.seed)
-        self.held_out = Utterances(validation, recipe.data, frames, 0) if len(validation) else None
+        if recipe.data.default_speaker is not None:
+            check_names([recipe.data.default_speaker], set(training["speaker_id"]), "default_speaker")
+        aligner = self._aligner(training) if self.model.config.track_phonemes else None
+        self.utterances = Utterances(training, recipe.data, frames, recipe.seed, aligner)
+        self.held_out = Utterances(validation, recipe.data, frames, 0, aligner) if len(validation) else None
 
     def batches(self, first: int, rank: int, world_size: int) -> Iterator[dict[str, Any]]:
         return self.utterances.batches(first, rank, world_size)
 
     def forward(self, batch: dict[str, Any], step: int) -> dict[str, torch.Tensor]:
         output = self.model(**batch, labels=batch["audio_codes"])
-        return {name: output[name].detach() for name in _LOSSES} | {"loss": output.loss}
+        return {name: value.detach() for name, value in _losses(output).items()} | {"loss": output.loss}
 
     def parameter_groups(self) -> list[list[torch.nn.Parameter]]:
         return [[parameter for parameter in self.model.parameters() if parameter.requires_grad]]
@@ -77,8 +81,8 @@ class TTSTask(Task):
             batch = self.held_out[number]
             output = self.model(**batch, labels=batch["audio_codes"])
             weights.append(int(batch["durations"].count_nonzero()))
-            for name in _LOSSES:
-                figures[name].append(float(output[name]))
+            for name, value in _losses(output).items():
+                figures[name].append(float(value))
         prompt: dict[str, Any] = {name: batch[name][:1] for name in _PROMPT}
         spoken = self.model.generate(**prompt, seed=0)
         metrics = {name: fmean(values, weights) for name, values in figures.items()}
@@ -91,6 +95,11 @@ class TTSTask(Task):
         config = self.model.config
         max_samples = recipe.data.max_seconds * config.codec_config.sampling_rate
         return with_phonemes(rows, config.processor().tokenizer, config.max_phonemes, max_samples)
+
+    def _aligner(self, rows: datasets.Dataset) -> Aligner:
+        some = rows.with_format("numpy").select(range(0, len(rows), -(-len(rows) // _CLIPS_TO_FIT_ALIGNER)))
+        pairs = [(row["input_ids"], row["audio_codes"]) for row in some]
+        return Aligner.fit(pairs, 1 + len(self.model.config.symbols), self.model.end_token)
 
     def _split(
         self, rows: datasets.Dataset, record: dict[str, Any], recipe: TTSRecipe
@@ -105,6 +114,10 @@ class TTSTask(Task):
             raise ValueError("data.validation_tokens were made with another codec or other options than data.tokens.")
         others = self._usable(others, recipe)
         return rows, others.select(np.arange(min(count, len(others))))
+
+
+def _losses(output: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    return {name: value for name, value in output.items() if name.endswith("loss")}
 
 
 def _codec_of(record: dict[str, Any], recipe: TTSRecipe) -> LaceCodecModel:

@@ -15,6 +15,8 @@ from torch.utils.data import DataLoader
 from lace_hf import LacePhonemeTokenizer
 from lace_hf.segmentation.durations import stack_padded
 
+from .aligner import Aligner
+
 
 @dataclass
 class UtteranceRecipe:
@@ -27,6 +29,7 @@ class UtteranceRecipe:
         batch_positions: The most positions in a batch on each process, padding included.
         max_seconds: Longer utterances are left out.
         reference_dropout: The share of utterances that get no reference, so that the model can speak without one.
+        default_speaker: If given, only this speaker's utterances get none, so it is the voice without a reference.
         workers: Processes that make batches, for each training process.
     """
 
@@ -36,6 +39,7 @@ class UtteranceRecipe:
     batch_positions: int = 8000
     max_seconds: float = 30.0
     reference_dropout: float = 0.1
+    default_speaker: str | None = None
     workers: int = 0
 
 
@@ -66,13 +70,16 @@ def with_phonemes(
 class Utterances:
     """Groups utterances of similar length. Batch number n is a function of the seed and n alone."""
 
-    def __init__(self, rows: datasets.Dataset, recipe: UtteranceRecipe, reference_frames: int, seed: int) -> None:
-        self.rows, self.recipe, self.reference_frames, self.seed = (
-            rows.with_format("numpy"),
-            recipe,
-            reference_frames,
-            seed,
-        )
+    def __init__(
+        self,
+        rows: datasets.Dataset,
+        recipe: UtteranceRecipe,
+        reference_frames: int,
+        seed: int,
+        aligner: Aligner | None = None,
+    ) -> None:
+        self.rows, self.recipe, self.reference_frames = rows.with_format("numpy"), recipe, reference_frames
+        self.seed, self.aligner = seed, aligner
         self.by_speaker = defaultdict(list)
         for index, speaker in enumerate(rows["speaker_id"]):
             self.by_speaker[speaker].append(index)
@@ -98,12 +105,15 @@ class Utterances:
             item = {name: row[name] for name in ("input_ids", "audio_codes", "durations")}
             item["attention_mask"] = np.ones_like(row["input_ids"])
             item["reference_codes"], item["reference_durations"] = self._reference(index, row, rng)
+            if self.aligner:
+                item["phoneme_moves"] = self.aligner.moves(row["input_ids"], row["audio_codes"])
             items.append(item)
         return {name: stack_padded([torch.tensor(item[name]).long() for item in items]) for name in items[0]}
 
     def _reference(self, index: int, row: dict[str, Any], rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         others = [other for other in self.by_speaker[row["speaker_id"]] if other != index]
-        if not others or rng.random() < self.recipe.reference_dropout:
+        may_drop = self.recipe.default_speaker in (None, row["speaker_id"])
+        if not others or (may_drop and rng.random() < self.recipe.reference_dropout):
             return row["audio_codes"][:, :0], row["durations"][:, :0]
         other = self.rows[int(rng.choice(others))]
         stops = other["durations"][0].cumsum()

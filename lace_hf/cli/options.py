@@ -16,8 +16,8 @@ Action = Callable[[argparse.Namespace], None]
 """What a command does. A command is a function that adds its arguments to a parser and returns its action."""
 
 
-def add_model(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model", default=DEFAULT_CODEC, help="a folder or a Hub id (default: %(default)s)")
+def add_model(parser: argparse.ArgumentParser, default: str = DEFAULT_CODEC) -> None:
+    parser.add_argument("--model", default=default, help="a folder or a Hub id (default: %(default)s)")
 
 
 def add_force(parser: argparse.ArgumentParser) -> None:

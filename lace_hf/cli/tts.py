@@ -5,6 +5,7 @@ from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from pathlib import Path
 
 from ..atomic import atomic_file, check_free
+from ..bundled import DEFAULT_TTS
 from ..codec.loading import load_codec
 from ..data.audio import create_audio, read_mono
 from ..tts import speaking
@@ -22,22 +23,28 @@ def tokenize(parser: ArgumentParser) -> Action:
     parser.add_argument("folder", type=Path, help="a new folder, or that of an interrupted run")
     parser.add_argument("--split", help="of LibriTTS (default: the paper's three training subsets)")
     parser.add_argument("--align", action=BooleanOptionalAction, default=True, help="union-align the layers")
+    parser.add_argument("--clips-per-file", type=int, default=500, metavar="N", help="(default: %(default)s)")
     add_model(parser)
     add_device(parser)
     add_codec_options(parser)
 
     def run(arguments: Namespace) -> None:
-        from ..token_sets import write_tokens
+        from ..token_sets import processes, write_tokens
 
-        codec = load_codec(arguments.model).to(arguments.device)
+        state = processes()
+        codec = load_codec(arguments.model).to(state.device if state.num_processes > 1 else arguments.device)
         options = codec_options(arguments, codec.config)
         if options.get("compression_rate") is None and options.get("threshold") is None:
             options["compression_rate"] = _TTS_RATE
         if options.get("anchor_layer") is None and codec.config.options(**options).layerwise:
             options["anchor_layer"] = _TTS_ANCHOR
-        report = write_tokens(arguments.data, arguments.folder, codec, arguments.split, arguments.align, **options)
-        for name in report.unreadable:
-            _warn(f"clip {name} is left out: it is not audio, is empty, or is not finite.")
+        job = (arguments.data, arguments.folder, codec, arguments.split, arguments.align, arguments.clips_per_file)
+        report = write_tokens(*job, **options)
+        state.destroy_process_group()
+        if not state.is_main_process:
+            return
+        for name, reason in report.unreadable:
+            _warn(f"clip {name} is left out. {reason}")
         if report.without_text:
             _warn(
                 f"{report.without_text:,} clips have no text, which TTS needs: see text_normalized in docs/training.md."
@@ -51,7 +58,7 @@ def speak(parser: ArgumentParser) -> Action:
     """Say a text with a TTS model, sentence by sentence and in one voice."""
     parser.add_argument("text", help="what to say, or - to read it from standard input")
     parser.add_argument("output", type=Path, help="the audio file; its suffix chooses the format")
-    parser.add_argument("--model", required=True, help="the folder or Hub id of a TTS model")
+    add_model(parser, DEFAULT_TTS)
     parser.add_argument("--voice", type=Path, metavar="REF", help="a clip of the voice to use, of 3 s or more")
     parser.add_argument("--seed", type=int, help="makes the speech repeatable")
     add_force(parser)

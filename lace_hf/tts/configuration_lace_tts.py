@@ -27,18 +27,24 @@ class LaceTTSConfig(InstalledCode, PreTrainedConfig):
 
     Args:
         codec_config: The codec that the model holds. Its default options are those of the model's tokens.
+        bundled_codec: In a saved folder that lacks the codec's weights, the bundled codec that has them.
         language: The espeak-ng language of the text.
         symbols: The phoneme symbols, as for `LacePhonemeTokenizer`.
         max_phonemes: The longest text, in symbols.
         hidden_size, num_hidden_layers, num_attention_heads, intermediate_size, dropout: Those of the decoder.
         duration_loss_weight: The weight of the durations' focal loss. That of the codes' cross-entropy is 1.
         focal_gamma: The focal loss's exponent. 0 makes it a cross-entropy.
+        track_phonemes: Each step is told its phoneme and predicts when to move on, so no word is lost or looped.
+        tie_codewords: Codes enter and leave as the codec's codewords, not through free tables.
+        hold_token: Repeating a layer's last code is a choice with a logit of its own.
+        text_dropout: The share of training utterances whose text is hidden. `guidance_scale` needs some.
     """
 
     model_type = "lace_tts"
     sub_configs = {"codec_config": LaceCodecConfig}  # noqa: RUF012 (transformers' convention)
 
     codec_config: Any = None
+    bundled_codec: str | None = None
     language: str = "en-us"
     symbols: str = SYMBOLS
     max_phonemes: int = 600
@@ -49,6 +55,10 @@ class LaceTTSConfig(InstalledCode, PreTrainedConfig):
     dropout: float | int = 0.1
     duration_loss_weight: float | int = 3.0
     focal_gamma: float | int = 2.0
+    track_phonemes: bool = False
+    tie_codewords: bool = False
+    hold_token: bool = False
+    text_dropout: float | int = 0.0
 
     def __post_init__(self, **kwargs: Any) -> None:
         # Nesting a config changes it, so a live model's own must not be shared.

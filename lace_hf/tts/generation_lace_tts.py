@@ -29,6 +29,7 @@ class LaceSpeechOutput(ModelOutput):
     Attributes:
         audio: For each item, `(samples,)` float32 of exactly its length, at the codec's sampling rate.
         audio_codes, durations, audio_lengths: As in `LaceTokens`. All layers have the same durations.
+        phoneme_moves: With `track_phonemes`, `(batch, segments)`: how many symbols each segment moved on.
         stop_reasons: For each item, `"end"` if the model ended it, or `"length"` if it was cut off.
     """
 
@@ -36,6 +37,7 @@ class LaceSpeechOutput(ModelOutput):
     audio_codes: torch.Tensor | None = None
     durations: torch.Tensor | None = None
     audio_lengths: torch.Tensor | None = None
+    phoneme_moves: torch.Tensor | None = None
     stop_reasons: list[str] | None = None
 
 
@@ -87,11 +89,15 @@ class LaceGenerationMixin(GenerationMixin):
             raise ValueError("The model is in training mode, where dropout would spoil the speech. Call model.eval().")
         sampling = self.sampling(generation_config, **settings)
         reference = self.reference_tokens(reference_values, reference_mask, reference_codes, reference_durations)
-        embeddings, mask = self.embed_prompt(input_ids, attention_mask, reference)
+        prompt = self.embed_prompt(input_ids, attention_mask, reference)
+        if is_guided := sampling.guidance_scale != 1:
+            blank = self.embed_prompt(input_ids, attention_mask, reference, has_text=torch.zeros(len(input_ids)))
+            prompt = prompt.joined(blank)
+        mask = F.pad(prompt.mask, (0, 1), value=1)
         phonemes = (torch.ones_like(input_ids) if attention_mask is None else attention_mask).sum(-1).to(self.device)
         max_frames = (1 + sampling.max_seconds_per_phoneme * phonemes) * self.config.codec_config.frame_rate
         generator = None if seed is None else torch.Generator(self.device).manual_seed(seed)
-        unfolding = Unfolding(self.num_layers, max_frames.long(), sampling, generator)
+        unfolding = Unfolding(self.num_layers, max_frames.long(), phonemes + 2, sampling, generator)
 
         check_names([cache_implementation or "dynamic"], ["dynamic", "static"], "cache_implementation")
         is_static = cache_implementation == "static" or compile_config is not None
@@ -103,12 +109,23 @@ class LaceGenerationMixin(GenerationMixin):
             self.decode_step if compile_config is None else torch.compile(self.decode_step, **compile_config.to_dict())
         )
 
+        def inputs() -> list[Any]:
+            moves, durations = unfolding.moves[:, : unfolding.step], unfolding.durations[:, : unfolding.step]
+            codes = unfolding.last_codes(self.codes.memory, self.end_token + 1)
+            if is_guided:
+                codes, durations, moves = (torch.cat([each, each]) for each in (codes, durations, moves))
+            guide = self.guide(prompt, moves, durations)
+            latest = (codes, F.pad(durations, (1, 0))[:, -1:], None if guide is None else guide[:, -1:])
+            # A slice has the strides of the growing history, and each new stride would compile the step again.
+            return [None if each is None else each.clone(memory_format=torch.contiguous_format) for each in latest]
+
+        first = inputs()
+        embeddings = torch.cat([prompt.embeddings, self.embed_steps(prompt, *first)], 1)
         hidden = self.run_decoder(embeddings, mask if is_static else mask[:, :seen], positions, cache)
-        codes, durations = unfolding.advance(*self.heads(hidden[:, -1]))
+        unfolding.advance(self.heads(prompt, hidden[:, -1:], first[0]))
         while not unfolding.is_done():
             seen, positions = seen + 1, positions[:, -1:] + 1
-            logits = step(codes.clone(), durations.clone(), mask if is_static else mask[:, :seen], positions, cache)
-            codes, durations = unfolding.advance(*logits)
+            unfolding.advance(step(prompt, *inputs(), mask if is_static else mask[:, :seen], positions, cache))
 
         codes, durations = unfolding.tokens()
         decoded = self.codec.decode(codes, durations)
@@ -117,5 +134,6 @@ class LaceGenerationMixin(GenerationMixin):
             audio_codes=codes,
             durations=durations,
             audio_lengths=decoded.audio_lengths,
+            phoneme_moves=None if self.tracker is None else unfolding.moves[:, : codes.shape[-1]],
             stop_reasons=["length" if was_cut_off else "end" for was_cut_off in unfolding.was_cut_off.tolist()],
         )

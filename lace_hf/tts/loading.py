@@ -2,7 +2,7 @@
 
 import os
 
-from ..bundled import BUNDLED_CODECS
+from ..bundled import BUNDLED_CODECS, BUNDLED_MODELS
 from ..codec.configuration_lace_codec import LaceCodecConfig
 from ..codec.loading import load_codec
 from ..codec.modeling_lace_codec import LaceCodecModel
@@ -13,8 +13,8 @@ from .modeling_lace_tts import LaceTTSForCausalLM
 
 
 def load_model(name: str | os.PathLike[str]) -> LaceCodecModel | LaceTTSForCausalLM:
-    """Load a TTS model from a folder or a Hub id, or else whatever `load_codec` takes."""
-    source = None if name in BUNDLED_CODECS else Source.named(name)
+    """Load a TTS model by its bundled name, a folder or a Hub id, or else whatever `load_codec` takes."""
+    source = None if name in BUNDLED_CODECS else Source.named(BUNDLED_MODELS.get(str(name), name))
     settings = source.settings("config.json") if source and source.has("config.json") else {}
     if source is None or settings.get("model_type") != LaceTTSConfig.model_type:
         return load_codec(name)
@@ -26,7 +26,7 @@ def load_model(name: str | os.PathLike[str]) -> LaceCodecModel | LaceTTSForCausa
 
 
 def load_tts(name: str | os.PathLike[str]) -> LaceTTSForCausalLM:
-    """Load a TTS model from a folder, or a Hub id with an optional `@revision`."""
+    """Load a TTS model by its bundled name, a folder, or a Hub id with an optional `@revision`."""
     if not isinstance(model := load_model(name), LaceTTSForCausalLM):
         raise ValueError(f"{name} is a codec, not a text-to-speech model.")
     return model

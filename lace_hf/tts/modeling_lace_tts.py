@@ -3,26 +3,52 @@
 import inspect
 import os
 from dataclasses import dataclass
-from typing import Any, Self
+from pathlib import Path
+from typing import Any, NamedTuple, Self
 
 import torch
+from safetensors.torch import load_file
 from torch import nn
 from torch.nn import functional as F
-from transformers import AutoModel, Cache, PreTrainedModel
-from transformers.utils import ModelOutput
+from transformers import AutoModel, Cache, PreTrainedModel, initialization
+from transformers.utils import SAFE_WEIGHTS_NAME, ModelOutput
 
 from ..auto_map import InstalledCode
+from ..bundled import BUNDLED_CODECS
 from ..codec.modeling_lace_codec import LaceCodecModel
 from ..codec.tokens import check_tokens, union_align
 from ..names import check_names
+from .codes import CodeTables, TiedCodes, scaled_codewords
 from .configuration_lace_tts import LaceTTSConfig
 from .delay import apply_delay
 from .generation_lace_tts import LaceGenerationMixin, generation_config_for
-
-IGNORED = -100
+from .losses import IGNORED, code_loss, focal_loss
+from .tracking import MAX_MOVE, PhonemeTracker, places_of
+from .unfolding import Logits
 
 Reference = tuple[torch.Tensor, torch.Tensor] | None
 """Aligned `(batch, layers, segments)` codes and `(batch, segments)` durations."""
+
+
+class Prompt(NamedTuple):
+    """What stays the same through an utterance.
+
+    Attributes:
+        embeddings, mask: `(batch, positions, hidden)` and `(batch, positions)`, which come before the first step.
+        codewords: With `tie_codewords`, those of `scaled_codewords`.
+        places: With `track_phonemes`, `(batch, places, hidden)` of the text and the voice.
+    """
+
+    embeddings: torch.Tensor
+    mask: torch.Tensor
+    codewords: Any
+    places: Any
+
+    def joined(self, other: "Prompt") -> "Prompt":
+        """The items of both, in one batch."""
+        places = None if self.places is None else torch.cat([self.places, other.places])
+        embeddings, mask = torch.cat([self.embeddings, other.embeddings]), torch.cat([self.mask, other.mask])
+        return Prompt(embeddings, mask, self.codewords, places)
 
 
 @dataclass
@@ -30,25 +56,30 @@ class LaceTTSOutput(ModelOutput):
     """The output of `LaceTTSForCausalLM.forward`. At step t, layer l predicts its code of segment t - l.
 
     Attributes:
-        loss: `code_loss` plus the config's weight times `duration_loss`.
+        loss: `code_loss` plus the config's weight times `duration_loss`, plus any `move_loss`.
         logits: `(batch, steps, layers, codebook_size + 1)`. The last choice is the first layer's end token.
         duration_logits: `(batch, steps, max_duration)`, for the durations 1 and up of segment t.
+        move_logits: With `track_phonemes`, `(batch, steps, max_duration, 5)`: the move, given each duration.
         code_loss: The mean cross-entropy over all codes and the end token.
         duration_loss: The mean focal loss over all durations.
+        move_loss: The mean cross-entropy over all moves.
     """
 
     loss: torch.Tensor | None = None
     logits: torch.Tensor | None = None
     duration_logits: torch.Tensor | None = None
+    move_logits: torch.Tensor | None = None
     code_loss: torch.Tensor | None = None
     duration_loss: torch.Tensor | None = None
+    move_loss: torch.Tensor | None = None
 
 
 class LaceTTSForCausalLM(InstalledCode, LaceGenerationMixin, PreTrainedModel):  # type: ignore[misc]
     """A decoder that reads a reference utterance's tokens and phonemes, and goes on with codes and durations.
 
     It holds its codec, frozen. The sequence is: a mark, the reference, a mark, the phonemes, and the speech in the
-    delay pattern. The reference is never predicted, so it is not delayed.
+    delay pattern. The reference is never predicted, so it is not delayed. With `track_phonemes`, the speech follows
+    the first mark, and each step is given its phoneme and the mean of the reference.
     """
 
     config: LaceTTSConfig
@@ -64,25 +95,46 @@ class LaceTTSForCausalLM(InstalledCode, LaceGenerationMixin, PreTrainedModel):  
         self.end_token = config.codec_config.codebook_size
         self.codec = LaceCodecModel(config.codec_config)
         self.decoder = AutoModel.from_config(config.decoder_config())
+        sizes = (self.num_layers, self.end_token, width)
+        self.codes = TiedCodes(*sizes, config.codec_config.latent_size) if config.tie_codewords else CodeTables(*sizes)
         self.embed_marks = nn.Embedding(2, width)
-        self.embed_codes = nn.Embedding(self.num_layers * (self.end_token + 2), width)
         self.embed_durations = nn.Embedding(self.max_duration + 1, width)
-        self.code_heads = nn.Linear(width, self.num_layers * (self.end_token + 1))
         self.duration_head = nn.Linear(width, self.max_duration)
+        self.hold_head = nn.Linear(width, self.num_layers) if config.hold_token else None
+        self.tracker = PhonemeTracker(width, self.max_duration) if config.track_phonemes else None
         # transformers 5.17 knows only the second name, and swallows the first without using the cache.
         takes_cache = "cache" in inspect.signature(self.decoder.forward).parameters
         self._cache_keyword = "cache" if takes_cache else "past_key_values"
+        if config.bundled_codec:
+            self._keys_to_ignore_on_load_missing = {r"^codec\."}
         self.generation_config = generation_config_for()
         self.post_init()
         self.train()
 
     @classmethod
+    def from_pretrained(cls, *args: Any, **kwargs: Any) -> Any:
+        """Load a saved model as transformers does. The result holds its codec, even if the folder only names it."""
+        loaded: Any = super().from_pretrained(*args, **kwargs)
+        model = loaded[0] if kwargs.get("output_loading_info") else loaded
+        if name := model.config.bundled_codec:
+            check_names([name], BUNDLED_CODECS, "bundled_codec")
+            model.codec.load_state_dict(load_file(Path(BUNDLED_CODECS[name], SAFE_WEIGHTS_NAME)))
+            model.config.bundled_codec = None
+        return loaded
+
+    @classmethod
     def from_codec(cls, codec: LaceCodecModel, **config_fields: Any) -> "LaceTTSForCausalLM":
         """A new, untrained model with a copy of `codec`. The codec's default options become those of its tokens."""
-        check_names(config_fields, LaceTTSConfig.__annotations__.keys() - {"codec_config"}, "config field")
+        settable = LaceTTSConfig.__annotations__.keys() - {"codec_config", "bundled_codec"}
+        check_names(config_fields, settable, "config field")
         model = cls(LaceTTSConfig(codec_config=codec.config, **config_fields))
         model.codec.load_state_dict(codec.state_dict())
         return model
+
+    def _init_weights(self, module: nn.Module) -> None:
+        super()._init_weights(module)
+        if isinstance(module, TiedCodes):
+            initialization.zeros_(module.bias)
 
     def train(self, mode: bool = True) -> Self:
         """Set the mode of everything but the codec, which stays frozen."""
@@ -110,6 +162,7 @@ class LaceTTSForCausalLM(InstalledCode, LaceGenerationMixin, PreTrainedModel):  
         reference_durations: torch.Tensor | None = None,
         audio_codes: torch.Tensor | None = None,
         durations: torch.Tensor | None = None,
+        phoneme_moves: torch.Tensor | None = None,
         labels: torch.Tensor | None = None,
     ) -> LaceTTSOutput:
         """Predict each step of some speech from the steps before it.
@@ -120,26 +173,32 @@ class LaceTTSForCausalLM(InstalledCode, LaceGenerationMixin, PreTrainedModel):  
             reference_codes, reference_durations: Or as aligned tokens. An item whose durations are all 0 has none.
             audio_codes, durations: The speech as aligned tokens, `(batch, layers, segments)`. Without them, the
                 logits are those of the first step.
+            phoneme_moves: With `track_phonemes`, `(batch, segments)`: how many symbols each segment moves on.
             labels: For the loss: `audio_codes` again, with -100 for any code that is to add none. Where that is the
                 first layer's, its duration adds none either.
         """
         reference = self.reference_tokens(reference_values, reference_mask, reference_codes, reference_durations)
-        embeddings, mask = self.embed_prompt(input_ids, attention_mask, reference)
-        first_step = mask.shape[1] - 1
-        if audio_codes is not None or durations is not None or labels is not None:
+        has_text = torch.rand(len(input_ids)) >= self.config.text_dropout if self.training else None
+        prompt = self.embed_prompt(input_ids, attention_mask, reference, has_text)
+        if audio_codes is None and durations is None and labels is None:
+            spans = prompt.mask.new_zeros(len(input_ids), 0)
+            delayed, moves = spans[:, None].expand(-1, self.num_layers, -1), spans
+        else:
             check_tokens(audio_codes, durations)  # type: ignore[arg-type]
             codes, spans = self._aligned(audio_codes, durations)
             lengths = (spans > 0).sum(-1)
             # The last layer's last code is predicted after this many inputs. A single layer needs one for its end.
-            num_inputs = codes.shape[-1] + max(self.num_layers - 2, 0)
-            delayed = apply_delay(codes, lengths, self.end_token + 1, self.end_token)[..., :num_inputs]
-            spans = F.pad(spans, (0, num_inputs - spans.shape[-1]))
-            embeddings = torch.cat([embeddings, self.embed_steps(delayed.mT, spans)], 1)
-            mask = F.pad(mask, (0, num_inputs), value=1)
+            tail = max(self.num_layers - 2, 0)
+            delayed = apply_delay(codes, lengths, self.end_token + 1, self.end_token)[..., : spans.shape[1] + tail]
+            moves, spans = F.pad(self._moves(phoneme_moves, spans), (0, tail)), F.pad(spans, (0, tail))
 
-        logits, duration_logits = self.heads(self.run_decoder(embeddings, mask, mask.cumsum(-1) - 1)[:, first_step:])
-        losses = {} if labels is None else self._losses(logits, duration_logits, labels.to(codes), spans, lengths)
-        return LaceTTSOutput(logits=logits, duration_logits=duration_logits, **losses)
+        inputs = F.pad(delayed, (1, 0), value=self.end_token + 1)
+        steps = self.embed_steps(prompt, inputs, F.pad(spans, (1, 0)), self.guide(prompt, moves, spans))
+        mask = F.pad(prompt.mask, (0, steps.shape[1]), value=1)
+        hidden = self.run_decoder(torch.cat([prompt.embeddings, steps], 1), mask, mask.cumsum(-1) - 1)
+        logits = self.heads(prompt, hidden[:, -steps.shape[1] :], inputs)
+        losses = {} if labels is None else self._losses(logits, labels.to(codes), spans, moves, lengths)
+        return LaceTTSOutput(logits=logits.codes, duration_logits=logits.durations, move_logits=logits.moves, **losses)
 
     def reference_tokens(
         self,
@@ -157,9 +216,13 @@ class LaceTTSForCausalLM(InstalledCode, LaceGenerationMixin, PreTrainedModel):  
         return None if codes is None and durations is None else self._aligned(codes, durations)
 
     def embed_prompt(
-        self, input_ids: torch.Tensor, attention_mask: torch.Tensor | None, reference: Reference
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """`(batch, positions, hidden)` embeddings and their mask, up to the input of the first step."""
+        self,
+        input_ids: torch.Tensor,
+        attention_mask: torch.Tensor | None,
+        reference: Reference,
+        has_text: torch.Tensor | None = None,
+    ) -> Prompt:
+        """The text and the voice, as the steps need them. Where `(batch,)` `has_text` is False, the text is blank."""
         input_ids = input_ids.to(self.device)
         text_mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask.to(input_ids)
         if (longest := int(text_mask.sum(-1).max())) > self.config.max_phonemes:
@@ -169,22 +232,39 @@ class LaceTTSForCausalLM(InstalledCode, LaceGenerationMixin, PreTrainedModel):  
             )
         if reference is not None and len(reference[0]) != len(input_ids):
             raise ValueError(f"There are {len(reference[0])} references for {len(input_ids)} texts.")
+        codewords = None
+        if self.config.tie_codewords:
+            every_code = torch.arange(self.end_token, device=self.device)
+            codewords = scaled_codewords(self.codec.codebooks[: self.num_layers], every_code)
         ones = input_ids.new_ones(len(input_ids), 1)
-        not_started = (self.end_token + 1) * ones[..., None].expand(-1, -1, self.num_layers)
-        parts = [
-            (self.embed_marks(0 * ones), ones),
-            *([] if reference is None else [(self.embed_steps(reference[0].mT, reference[1]), reference[1].sign())]),
-            (self.embed_marks(ones), ones),
-            (self.get_input_embeddings()(input_ids), text_mask),
-            (self.embed_steps(not_started, 0 * ones), ones),
-        ]
-        embeddings, masks = zip(*parts, strict=True)
-        return torch.cat(embeddings, 1), torch.cat(masks, 1)
 
-    def embed_steps(self, codes: torch.Tensor, durations: torch.Tensor) -> torch.Tensor:
-        """`(..., layers)` codes and `(...)` durations to the sum of their embeddings, `(..., hidden)`."""
-        rows = codes + (self.end_token + 2) * torch.arange(self.num_layers, device=codes.device)
-        return self.embed_codes(rows).sum(-2) + self.embed_durations(durations)
+        def embed_text(ids: torch.Tensor) -> torch.Tensor:
+            return self.get_input_embeddings()(ids) * (1 if has_text is None else has_text.to(ids)[:, None, None])
+
+        opening, closing = self.embed_marks(0 * ones), self.embed_marks(ones)
+        voice, voice_mask = opening[:, :0], ones[:, :0]
+        if reference is not None and reference[1].shape[1]:
+            voice = self.codes.embed(reference[0], codewords) + self.embed_durations(reference[1])
+            voice_mask = reference[1].sign()
+
+        if self.tracker is None:
+            embeddings = torch.cat([opening, voice, closing, embed_text(input_ids)], 1)
+            return Prompt(embeddings, torch.cat([ones, voice_mask, ones, text_mask], 1), codewords, None)
+        ids, is_place = places_of(input_ids, text_mask)
+        mean = (voice * voice_mask[..., None]).sum(1, True) / voice_mask.sum(1).clamp(min=1)[:, None, None]
+        mean = torch.where(voice_mask.any(1)[:, None, None], self.tracker.hear(mean), closing)
+        return Prompt(opening, ones, codewords, self.tracker.read(embed_text(ids), is_place) + mean)
+
+    def guide(self, prompt: Prompt, moves: torch.Tensor, durations: torch.Tensor) -> torch.Tensor | None:
+        """With `track_phonemes`, `(batch, steps + 1, hidden)`: where the speech is, before and after each step."""
+        return None if self.tracker is None else self.tracker.guide(prompt.places, moves, durations)
+
+    def embed_steps(
+        self, prompt: Prompt, codes: torch.Tensor, durations: torch.Tensor, guide: torch.Tensor | None
+    ) -> torch.Tensor:
+        """`(batch, steps, hidden)` for `(batch, steps)` durations. `codes` may start some steps earlier."""
+        sound = self.codes.embed(codes, prompt.codewords)[:, -durations.shape[1] :]
+        return sound + self.embed_durations(durations) + (0 if guide is None else guide)
 
     def run_decoder(
         self, embeddings: torch.Tensor, mask: torch.Tensor, positions: torch.Tensor, cache: Cache | None = None
@@ -193,15 +273,29 @@ class LaceTTSForCausalLM(InstalledCode, LaceGenerationMixin, PreTrainedModel):  
         inputs = {"inputs_embeds": embeddings, "attention_mask": mask, "position_ids": positions}
         return self.decoder(**inputs, use_cache=cache is not None, **{self._cache_keyword: cache}).last_hidden_state
 
-    def heads(self, hidden: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """`(..., hidden)` to code logits `(..., layers, codebook_size + 1)` and duration logits."""
-        return self.code_heads(hidden).unflatten(-1, (self.num_layers, -1)), self.duration_head(hidden)
+    def heads(self, prompt: Prompt, hidden: torch.Tensor, codes: torch.Tensor) -> Logits:
+        """The logits after the last steps of the input `codes`, from their `(batch, steps, hidden)` states."""
+        logits = self.codes.predict(hidden, codes, prompt.codewords)
+        if self.hold_head is not None:
+            # The hold token takes the place of the code that it would repeat, so sampling needs no other choice.
+            previous = codes.mT[:, -hidden.shape[1] :, :, None]
+            place, holds = previous.clamp(max=self.end_token), self.hold_head(hidden)[..., None].to(logits.dtype)
+            logits = logits.scatter(-1, place, holds.where(previous < self.end_token, logits[..., -1:]))
+        return Logits(logits, self.duration_head(hidden), self.tracker and self.tracker.predict(hidden))
 
     def decode_step(
-        self, codes: torch.Tensor, durations: torch.Tensor, mask: torch.Tensor, positions: torch.Tensor, cache: Cache
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """The logits after one more step of `(batch, layers)` codes and `(batch,)` durations. It compiles whole."""
-        return self.heads(self.run_decoder(self.embed_steps(codes, durations)[:, None], mask, positions, cache)[:, 0])
+        self,
+        prompt: Prompt,
+        codes: torch.Tensor,
+        durations: torch.Tensor,
+        guide: torch.Tensor | None,
+        mask: torch.Tensor,
+        positions: torch.Tensor,
+        cache: Cache,
+    ) -> Logits:
+        """The logits after one more step, with the inputs of `embed_steps` and `run_decoder`. It compiles whole."""
+        hidden = self.run_decoder(self.embed_steps(prompt, codes, durations, guide), mask, positions, cache)
+        return self.heads(prompt, hidden, codes)
 
     def _aligned(self, codes: torch.Tensor | None, durations: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
         if codes is None or durations is None or codes.shape != durations.shape or codes.ndim != 3:
@@ -215,23 +309,27 @@ class LaceTTSForCausalLM(InstalledCode, LaceGenerationMixin, PreTrainedModel):  
             raise ValueError(f"Codes must be from 0 to {self.end_token - 1}, and durations up to {self.max_duration}.")
         return codes.long(), durations.long()
 
-    def _losses(
-        self,
-        logits: torch.Tensor,
-        duration_logits: torch.Tensor,
-        labels: torch.Tensor,
-        durations: torch.Tensor,
-        lengths: torch.Tensor,
-    ) -> dict[str, Any]:
-        targets = apply_delay(labels, lengths, IGNORED, IGNORED)[..., : logits.shape[1]].mT
-        is_timed = targets[..., 0] != IGNORED
-        targets[torch.arange(len(lengths)), lengths, 0] = self.end_token
-        code_loss = F.cross_entropy(logits.flatten(0, 2).float(), targets.flatten(), ignore_index=IGNORED)
+    def _moves(self, moves: torch.Tensor | None, durations: torch.Tensor) -> torch.Tensor:
+        if self.tracker is None:
+            return torch.zeros_like(durations)
+        if moves is None or moves.shape != durations.shape or ((moves < 0) | (moves > MAX_MOVE)).any():
+            raise ValueError(
+                f"This model tracks phonemes, so speech needs phoneme_moves: (batch, segments), from 0 to {MAX_MOVE}. "
+                "`generate` returns them, and training/aligner.py finds them for recorded speech."
+            )
+        return moves.to(durations) * durations.sign()
 
-        wanted = F.pad(durations, (0, 1))[is_timed] - 1
-        surprise = F.cross_entropy(duration_logits[is_timed].float(), wanted, reduction="none")
-        # The floor keeps the gradient finite for an exponent under 1.
-        doubt = (-torch.expm1(-surprise)).clamp(min=1e-12)
-        duration_loss = (doubt**self.config.focal_gamma * surprise).sum() / max(len(wanted), 1)
-        loss = code_loss + self.config.duration_loss_weight * duration_loss
-        return {"loss": loss, "code_loss": code_loss, "duration_loss": duration_loss}
+    def _losses(
+        self, logits: Logits, labels: torch.Tensor, durations: torch.Tensor, moves: torch.Tensor, lengths: torch.Tensor
+    ) -> dict[str, Any]:
+        first_labels = F.pad(labels[:, 0], (0, durations.shape[1] - labels.shape[-1]))
+        timed = ((durations > 0) & (first_labels != IGNORED)).nonzero(as_tuple=True)
+        wanted = durations[timed] - 1
+        terms = {
+            "code_loss": code_loss(logits.codes, labels, lengths),
+            "duration_loss": focal_loss(logits.durations[timed], wanted, self.config.focal_gamma),
+        }
+        if logits.moves is not None:
+            terms["move_loss"] = focal_loss(logits.moves[*timed, wanted], moves[timed], gamma=0)
+        weights = {"duration_loss": self.config.duration_loss_weight}
+        return terms | {"loss": sum(weights.get(name, 1) * term for name, term in terms.items())}

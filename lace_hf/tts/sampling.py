@@ -1,6 +1,6 @@
 """From one step's logits to its codes and duration. Nothing here waits for the device."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
@@ -16,8 +16,11 @@ class Sampling:
     Attributes:
         do_sample: False takes the likeliest code and duration.
         temperature, top_p, top_k: For codes and durations alike. A `top_k` of 0 is no limit.
+        guidance_scale: Above 1, codes are pushed away from those of a blank text (classifier-free guidance).
         limit_holds: Below the first layer, a code may not last longer than the codec's `max_duration`.
         protect_end: The end token is drawn at its own probability, so the nucleus cannot cut it off.
+        protect_timing: Durations, and whether a layer repeats its code, are drawn at their own probabilities too. A low
+            temperature then makes the codes surer, without making the speech drone.
         repetition_window, repetition_share: Repetition-aware sampling, after VALL-E 2. A code that fills more than
             this share of the layer's last steps is drawn again, from the whole distribution. A window of 0 is off.
         max_seconds_per_phoneme: Speech is cut off at this times the length of the text, plus a second.
@@ -28,8 +31,10 @@ class Sampling:
     temperature: float = 1.0
     top_p: float = 0.8
     top_k: int = 0
+    guidance_scale: float = 1.0
     limit_holds: bool = True
     protect_end: bool = True
+    protect_timing: bool = False
     repetition_window: int = 10
     repetition_share: float = 0.4
     max_seconds_per_phoneme: float = 0.2
@@ -59,6 +64,12 @@ def draw(logits: torch.Tensor, sampling: Sampling, generator: torch.Generator | 
     return _categorical(scores, generator).view(logits.shape[:-1])
 
 
+def draw_durations(logits: torch.Tensor, sampling: Sampling, generator: torch.Generator | None) -> torch.Tensor:
+    """`(batch, max_duration)` logits to `(batch,)` frames."""
+    is_protected = sampling.do_sample and sampling.protect_timing
+    return 1 + (_categorical(logits, generator) if is_protected else draw(logits, sampling, generator))
+
+
 def draw_codes(
     logits: torch.Tensor, recent: torch.Tensor, sampling: Sampling, generator: torch.Generator | None
 ) -> torch.Tensor:
@@ -68,6 +79,12 @@ def draw_codes(
     """
     if not sampling.do_sample:
         return logits.argmax(-1)
+    if sampling.protect_timing and recent.shape[-1]:
+        is_repeat = torch.arange(logits.shape[-1], device=logits.device) == recent[..., -1:]
+        repeats = _happens((logits.softmax(-1) * is_repeat).sum(-1), generator)
+        others = logits.masked_fill(is_repeat, -torch.inf)
+        new = draw_codes(others, recent, replace(sampling, protect_timing=False), generator)
+        return torch.where(repeats, recent[..., -1], new)
     end, tempered = logits.shape[-1] - 1, logits / sampling.temperature
     choices = slice(end if sampling.protect_end else None)
     codes = draw(logits[..., choices], sampling, generator)
@@ -76,9 +93,19 @@ def draw_codes(
         is_stuck = repeats > sampling.repetition_share * sampling.repetition_window
         codes = torch.where(is_stuck, _categorical(tempered[..., choices], generator), codes)
     if sampling.protect_end:
-        chance = torch.rand(codes.shape, device=codes.device, generator=generator)
-        codes = codes.masked_fill(chance < tempered.softmax(-1)[..., end], end)
+        codes = codes.masked_fill(_happens(tempered.softmax(-1)[..., end], generator), end)
     return codes
+
+
+def draw_moves(logits: torch.Tensor, sampling: Sampling, generator: torch.Generator | None) -> torch.Tensor:
+    """`(..., moves)` logits to `(...)` moves. Whether to stay is not sharpened, as that would change the pace."""
+    if not sampling.do_sample:
+        return logits.argmax(-1)
+    return (1 + draw(logits[..., 1:], sampling, generator)) * ~_happens(logits.softmax(-1)[..., 0], generator)
+
+
+def _happens(chances: torch.Tensor, generator: torch.Generator | None) -> torch.Tensor:
+    return torch.rand(chances.shape, device=chances.device, generator=generator) < chances
 
 
 def _categorical(scores: torch.Tensor, generator: torch.Generator | None) -> torch.Tensor:

@@ -1,11 +1,22 @@
 """The state of a batch of utterances while they are generated in the delay pattern."""
 
+from typing import NamedTuple
+
 import torch
+from torch.nn import functional as F
 
 from .delay import undo_delay
-from .sampling import Sampling, draw, draw_codes
+from .sampling import Sampling, draw_codes, draw_durations, draw_moves
 
 _UNKNOWN = 2**31
+
+
+class Logits(NamedTuple):
+    """The logits of `(batch, steps)`, as in `LaceTTSOutput`."""
+
+    codes: torch.Tensor
+    durations: torch.Tensor
+    moves: torch.Tensor | None
 
 
 class Unfolding:
@@ -16,39 +27,50 @@ class Unfolding:
 
     Args:
         max_frames: `(batch,)` the first layer ends once an item has this many frames.
+        num_places: `(batch,)` for a model that tracks phonemes, it ends when it has moved this far, and not before.
     """
 
     def __init__(
-        self, num_layers: int, max_frames: torch.Tensor, sampling: Sampling, generator: torch.Generator | None
+        self,
+        num_layers: int,
+        max_frames: torch.Tensor,
+        num_places: torch.Tensor,
+        sampling: Sampling,
+        generator: torch.Generator | None,
     ) -> None:
-        self.max_frames, self.sampling, self.generator = max_frames, sampling, generator
+        self.max_frames, self.num_places, self.sampling, self.generator = max_frames, num_places, sampling, generator
         batch_size, self.step = len(max_frames), 0
         self.max_steps = min(int(max_frames.max()), sampling.max_new_tokens) + num_layers
         self.layers = torch.arange(num_layers, device=max_frames.device)
         self.codes = max_frames.new_zeros(batch_size, num_layers, self.max_steps)
         self.durations = max_frames.new_zeros(batch_size, self.max_steps)
+        self.moves = max_frames.new_zeros(batch_size, self.max_steps)
         self.held = max_frames.new_zeros(batch_size, num_layers)
         self.lengths = torch.full_like(max_frames, _UNKNOWN)
         self.was_cut_off = torch.zeros_like(max_frames, dtype=torch.bool)
 
-    def advance(self, code_logits: torch.Tensor, duration_logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Draw one step from `(batch, layers, size + 1)` and `(batch, max_duration)` logits.
-
-        Returns the model's next input: `(batch, layers)` codes and `(batch,)` durations.
-        """
+    def advance(self, step_logits: Logits) -> None:
+        """Draw one step. With guidance, the logits' batch is the items and then the same with blank texts."""
+        if self.sampling.guidance_scale != 1:
+            step_logits = _guided(step_logits, self.sampling.guidance_scale)
+        code_logits, duration_logits = step_logits.codes[:, -1], step_logits.durations[:, -1]
         step, end, max_duration = self.step, code_logits.shape[-1] - 1, duration_logits.shape[-1]
         segments = step - self.layers
-        self.durations[:, step] = 1 + draw(duration_logits.float(), self.sampling, self.generator)
+        self.durations[:, step] = draw_durations(duration_logits.float(), self.sampling, self.generator)
         spans, previous = self.durations[:, segments.clamp(min=0)], self.codes[..., max(step - 1, 0)]
 
         logits = code_logits.float().clone()
-        logits[:, 1 if step else 0 :, end] = -torch.inf
+        logits[:, 1 if step and step_logits.moves is None else 0 :, end] = -torch.inf
         if self.sampling.limit_holds:
             is_spent = (self.held + spans > max_duration) & (self.layers > 0)
             logits.scatter_add_(-1, previous.clamp(max=end)[..., None], torch.where(is_spent, -torch.inf, 0)[..., None])
         codes = draw_codes(logits, self.codes[..., :step], self.sampling, self.generator)
 
         is_open, chose_end = self.lengths == _UNKNOWN, codes[:, 0] == end
+        if step_logits.moves is not None:
+            chose_end = self.moves.sum(-1) >= self.num_places
+            moves = draw_moves(step_logits.moves[:, -1].float(), self.sampling, self.generator)
+            self.moves[:, step] = moves.gather(-1, self.durations[:, step, None] - 1)[:, 0]
         is_full = (self.durations[:, :step].sum(-1) >= self.max_frames) | (step >= self.sampling.max_new_tokens)
         self.was_cut_off |= is_open & is_full & ~chose_end
         self.lengths = self.lengths.masked_fill(is_open & (is_full | chose_end), step)
@@ -58,8 +80,13 @@ class Unfolding:
             segments >= self.lengths[:, None], end
         )
         self.durations[:, step] *= step < self.lengths
+        self.moves[:, step] *= step < self.lengths
         self.step += 1
-        return self.codes[..., step], self.durations[:, step]
+
+    def last_codes(self, count: int, not_started: int) -> torch.Tensor:
+        """`(batch, layers, count)`: the latest steps, as the model's next input."""
+        latest = self.codes[..., max(self.step - count, 0) : self.step]
+        return F.pad(latest, (count - latest.shape[-1], 0), value=not_started)
 
     def is_done(self) -> bool:
         """Whether every layer of every item has all its segments. This alone waits for the device."""
@@ -69,3 +96,9 @@ class Unfolding:
         """Codes and durations, both `(batch, layers, segments)`."""
         codes = undo_delay(self.codes, self.lengths)
         return codes, self.durations[:, None, : codes.shape[-1]].expand_as(codes).contiguous()
+
+
+def _guided(logits: Logits, scale: float) -> Logits:
+    own, blank = logits.codes.float().log_softmax(-1).chunk(2)
+    moves = None if logits.moves is None else logits.moves[: len(own)]
+    return Logits(blank + scale * (own - blank), logits.durations[: len(own)], moves)

@@ -1,5 +1,5 @@
 # A check of the pipeline, not a voice: a tiny model learns a few sentences by heart. Pass data.tokens=FOLDER.
-output_dir: runs/tts-tiny
+output_dir: runs/tiny-tts
 steps: 250
 
 config:

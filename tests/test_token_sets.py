@@ -1,0 +1,82 @@
+import json
+import shutil
+import time
+
+import datasets
+import pytest
+import soundfile
+import torch
+
+import lace_hf
+from lace_hf.data.audio import read_mono
+from lace_hf.token_sets import read_tokens
+
+from .corpora import TEXTS, tokenize
+from .helpers import speech
+from .launching import launch, launched
+
+
+def test_tokenize_stores_the_tokens_and_how_they_were_made(corpus):
+    (rows, record), codec = read_tokens(corpus / "tokens"), lace_hf.load_codec(corpus / "codec")
+    options = record["options"]
+    assert (options["compression_rate"], options["anchor_layer"], record["aligned"]) == (0.7, 2, True)
+    assert record["fingerprint"] == codec.fingerprint()
+    assert str(corpus) not in json.dumps(record)
+    clip = torch.from_numpy(read_mono(corpus / "audio/1.wav", 24_000))
+    tokens = lace_hf.union_align(codec.encode(clip[None, None], **options))
+    assert (rows[1]["audio_codes"], rows[1]["durations"]) == (
+        tokens.audio_codes[0].tolist(),
+        tokens.durations[0].tolist(),
+    )
+    assert (rows[1]["text"], rows[1]["speaker_id"], rows[1]["num_samples"]) == (TEXTS[1], "0", 8000)
+    assert datasets.load_dataset(str(corpus / "tokens"), split="train").to_list() == rows.to_list()
+
+
+def test_tokenize_resumes_and_keeps_other_tokens_safe(corpus, tmp_path):
+    first, second, _ = sorted((tokenize(corpus, tmp_path / "tokens", "--clips-per-file 2") / "data").iterdir())
+    second.unlink()
+    with pytest.raises(ValueError, match="lacks 1 of its 3 files"):
+        read_tokens(tmp_path / "tokens")
+    written = first.stat().st_mtime_ns
+    resumed = tokenize(corpus, tmp_path / "tokens", "--clips-per-file 2")
+    assert read_tokens(resumed)[0].to_list() == read_tokens(corpus / "tokens")[0].to_list()
+    assert first.stat().st_mtime_ns == written
+    with pytest.raises(SystemExit, match="differ in options"):
+        tokenize(corpus, tmp_path / "tokens", "--compression-rate 0.5")
+    with pytest.raises(SystemExit, match="holds no tokens"):
+        tokenize(corpus, tmp_path)
+
+
+def test_tokenize_lists_unreadable_clips_and_notices_changed_data(corpus, tmp_path, capsys):
+    shutil.copytree(corpus, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "audio/1.wav").write_text("not audio")
+    for _ in range(2):
+        assert list(read_tokens(tokenize(tmp_path, tmp_path / "new"))[0]["id"]) == ["0", "2", "3", "4"]
+        warnings = capsys.readouterr().err
+        assert "clip 1 is left out. Cannot read 1.wav as audio" in warnings
+        assert "1 clips have no text" in warnings
+    table = tmp_path / "audio/metadata.csv"
+    table.write_text(table.read_text().replace("first", "corrected"))
+    with pytest.raises(SystemExit, match="differ in data"):
+        tokenize(tmp_path, tmp_path / "new")
+
+
+@pytest.mark.launch
+def test_two_processes_killed_and_resumed_give_the_rows_of_one(corpus, tmp_path):
+    shutil.copytree(corpus / "codec", tmp_path / "codec")
+    (tmp_path / "audio").mkdir()
+    for index in range(150):
+        soundfile.write(tmp_path / f"audio/{index:03}.wav", speech(24_000, 500 * index), 24_000)
+    (tmp_path / "audio/077.wav").write_text("not audio")
+    command = f"-m lace_hf tokenize {tmp_path}/audio {tmp_path}/two --model {tmp_path}/codec --clips-per-file 4".split()
+    with launched(*command, processes=2) as process:
+        while process.poll() is None and len(list(tmp_path.glob("two/data/train*"))) < 3:
+            time.sleep(0.005)
+    done = {path: path.stat().st_mtime_ns for path in tmp_path.glob("two/data/train*")}
+    assert 3 <= len(done) < 38
+    (tmp_path / "two/data/.lace-partial-x").mkdir()
+    printed = launch(*command, processes=2)
+    assert (printed.count("149 clips\n"), printed.count("clip 077 is left out")) == (1, 1)
+    assert done == {path: path.stat().st_mtime_ns for path in done}
+    assert len(list(tmp_path.glob("two/data/*"))) == 38
+    assert read_tokens(tmp_path / "two")[0].to_list() == read_tokens(tokenize(tmp_path, tmp_path / "one"))[0].to_list()

@@ -1,0 +1,136 @@
+"""Make synthetic speech to train on: voices of rhasspy/piper-voices read a text file into an audio folder.
+
+python training/synthesize.py sentences.txt runs/speech --sentences 4000
+
+The folder gets train/, validation/ and test/, each with a folder per voice. No sentence is in two of them. Run the same
+command again to go on after an interruption. It needs `pip install piper-tts`.
+"""
+
+import argparse
+import csv
+import json
+import os
+import random
+import re
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import soundfile
+from huggingface_hub import hf_hub_download
+from tqdm.auto import tqdm
+
+from lace_hf.atomic import atomic_file
+from lace_hf.cli.errors import one_line_errors
+from lace_hf.data.audio import Samples
+from lace_hf.hub import hub_errors
+
+REPOSITORY = "rhasspy/piper-voices"
+# Each was trained on public-domain recordings.
+VOICES = {
+    "ljspeech": "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx",
+    "john": "en/en_US/john/medium/en_US-john-medium.onnx",
+    "cori": "en/en_GB/cori/high/en_GB-cori-high.onnx",
+}
+_WHOLE_SENTENCE = re.compile(r"[A-Z]\S*(?: \S+){4,14}[.?!]")
+# Less than Piper's own variation in sound and in timing, so that a small model has less chance to explain.
+_VARIATION = 0.333
+
+Reader = Callable[[str], tuple[Samples, int]]
+
+
+class Clip(NamedTuple):
+    """A row of metadata.csv."""
+
+    file_name: str
+    speaker_id: str
+    text_normalized: str
+
+
+def plan_clips(lines: Sequence[str], voices: Sequence[str], sentences: int | None, held_out: int) -> list[Clip]:
+    """Who reads what. The voices take turns at the training sentences, and each reads all that are held out.
+
+    Args:
+        sentences: The most to train on.
+        held_out: For validation and for testing, this many whole sentences of 5 to 15 words each.
+    """
+    by_words = {tuple(re.findall(r"\w+", line.lower())): " ".join(line.split()) for line in lines}
+    texts = [text for words, text in by_words.items() if words]
+    random.Random(0).shuffle(texts)
+    aside = [text for text in texts if _WHOLE_SENTENCE.fullmatch(text)][: 2 * held_out]
+    training = [text for text in texts if text not in aside][:sentences]
+    if len(aside) < 2 * held_out or not training:
+        raise ValueError(
+            f"The text needs {2 * held_out} lines that are whole sentences of 5 to 15 words, and more to train on. "
+            f"It has {len(aside)} and {len(training)}. Add text, or lower --held-out."
+        )
+
+    def clips() -> Iterator[Clip]:
+        for split, part in (("test", aside[:held_out]), ("validation", aside[held_out:]), ("train", training)):
+            for index, text in enumerate(part):
+                for voice in [voices[index % len(voices)]] if split == "train" else voices:
+                    yield Clip(f"{split}/{voice}/{index:06}.flac", voice, text)
+
+    return list(clips())
+
+
+def write_clips(clips: Sequence[Clip], folder: Path, readers: dict[str, Reader]) -> None:
+    """Write metadata.csv, and then each clip that is not there yet."""
+    table, rows = folder / "metadata.csv", [Clip._fields, *clips]
+    if table.exists():
+        with table.open(encoding="utf-8", newline="") as file:
+            if list(map(tuple, csv.reader(file))) != rows:
+                raise FileExistsError(f"{folder} holds other sentences or voices. Choose another folder.")
+    elif folder.exists() and any(folder.iterdir()):
+        raise FileExistsError(f"{folder} is not empty. Choose another folder.")
+    else:
+        folder.mkdir(parents=True, exist_ok=True)
+        with atomic_file(table) as partial, partial.open("w", encoding="utf-8", newline="") as file:
+            csv.writer(file).writerows(rows)
+    for clip in tqdm(clips, "Reading aloud", unit="clip"):
+        if not (path := folder / clip.file_name).exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with atomic_file(path) as partial:
+                soundfile.write(partial, *readers[clip.speaker_id](clip.text_normalized))
+
+
+def piper_reader(voice: str) -> Reader:
+    """Download a voice, and give a function from text to `(samples,)` and their sampling rate."""
+    try:
+        import onnxruntime
+        from piper import PiperConfig, PiperVoice, SynthesisConfig
+    except ImportError as error:
+        raise ImportError("This script needs Piper: pip install piper-tts") from error
+    with hub_errors(REPOSITORY):
+        model, config = (hf_hub_download(REPOSITORY, VOICES[voice] + suffix) for suffix in ("", ".json"))
+    # onnxruntime reads no thread count from the environment, and would starve a training run beside it.
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = int(os.environ.get("OMP_NUM_THREADS", 0))
+    session = onnxruntime.InferenceSession(model, options)
+    piper = PiperVoice(session, PiperConfig.from_dict(json.loads(Path(config).read_bytes())))
+    style = SynthesisConfig(noise_scale=_VARIATION, noise_w_scale=_VARIATION, volume=0.5)
+
+    def read(text: str) -> tuple[Samples, int]:
+        chunks = [chunk.audio_float_array for chunk in piper.synthesize(text, style)]
+        return np.concatenate(chunks), piper.config.sample_rate
+
+    return read
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("text", type=Path, help="UTF-8, with a sentence on each line")
+    parser.add_argument("folder", type=Path, help="a new folder, or that of an interrupted run")
+    parser.add_argument("--voices", nargs="+", choices=VOICES, default=["ljspeech", "john"])
+    parser.add_argument("--sentences", type=int, help="the most to train on (default: all)")
+    parser.add_argument("--held-out", type=int, default=100, help="sentences for validation, and as many for testing")
+    arguments = parser.parse_args()
+    lines, voices = arguments.text.read_text(encoding="utf-8-sig").splitlines(), list(dict.fromkeys(arguments.voices))
+    clips = plan_clips(lines, voices, arguments.sentences, arguments.held_out)
+    write_clips(clips, arguments.folder, {voice: piper_reader(voice) for voice in voices})
+
+
+if __name__ == "__main__":
+    with one_line_errors("synthesize"):
+        main()
