@@ -4,6 +4,8 @@ Both take `(batch, layers, steps)` codes in the delay pattern. After a layer's `
 end token, and one for the steps before the layer starts. `memory` is how many steps the last one's result depends on.
 """
 
+import math
+
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -68,12 +70,13 @@ class TiedCodes(nn.Module):
 
         entries = codewords[:, : self.size]
         entries = entries / entries.square().mean((1, 2), keepdim=True).sqrt().clamp(min=1e-12)
-        # One product gives each code's -precision * distance**2 / 2, less a constant.
-        keys = torch.cat([entries, -entries.square().sum(-1, True) / 2], -1)
-        queries = torch.cat([precisions * points, precisions], -1)
-        nearness = torch.baddbmm(self.bias.view(self.num_layers, 1, -1).float(), queries, keys.mT)
-        # Normalised, so that the logits beside them are log-odds, whatever the distances are.
-        logits = torch.cat([nearness.log_softmax(-1), outputs[..., -1:]], -1)
+        # One product gives each code's -precision * distance**2 / 2, and through a last key the end token's logit.
+        ones = torch.ones_like(entries[..., :1])
+        keys = F.pad(torch.cat([entries, -entries.square().sum(-1, True) / 2, ones], -1), (0, 1, 0, 1))
+        keys[:, -1, -1] = 1
+        terms = torch.cat([points, torch.ones_like(precisions), -points.square().sum(-1, True) / 2], -1)
+        queries = torch.cat([precisions * terms, outputs[..., -1:] - math.log(self.size)], -1)
+        logits = torch.baddbmm(F.pad(self.bias.view(self.num_layers, 1, -1), (0, 1)).float(), queries, keys.mT)
         return logits.unflatten(1, (batch, steps)).permute(1, 2, 0, 3)
 
 

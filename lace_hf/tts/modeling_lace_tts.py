@@ -277,10 +277,12 @@ class LaceTTSForCausalLM(InstalledCode, LaceGenerationMixin, PreTrainedModel):  
         """The logits after the last steps of the input `codes`, from their `(batch, steps, hidden)` states."""
         logits = self.codes.predict(hidden, codes, prompt.codewords)
         if self.hold_head is not None:
-            # The hold token takes the place of the code that it would repeat, so sampling needs no other choice.
-            previous = codes.mT[:, -hidden.shape[1] :, :, None]
-            place, holds = previous.clamp(max=self.end_token), self.hold_head(hidden)[..., None].to(logits.dtype)
-            logits = logits.scatter(-1, place, holds.where(previous < self.end_token, logits[..., -1:]))
+            # A hold is the last code again, so sampling needs no other choice. That code's own logit stays in the sum,
+            # as a code is held the longer the better it fits.
+            previous = codes[..., -hidden.shape[1] :, None].transpose(0, 1)
+            holds = self.hold_head(hidden).permute(2, 0, 1)[..., None].to(logits.dtype) * (previous < self.end_token)
+            logits = logits.permute(2, 0, 1, 3).scatter_add(-1, previous.clamp(max=self.end_token), holds)
+            logits = logits.permute(1, 2, 0, 3)
         return Logits(logits, self.duration_head(hidden), self.tracker and self.tracker.predict(hidden))
 
     def decode_step(

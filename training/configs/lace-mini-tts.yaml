@@ -1,6 +1,6 @@
 # The bundled voice, from scratch. Pass data.tokens=FOLDER; docs/tts.md gives the commands that make its tokens.
 output_dir: runs/lace-mini-tts
-steps: 4000
+steps: 6500
 
 config:
   hidden_size: 192
@@ -16,6 +16,15 @@ config:
   hold_token: true
   text_dropout: 0.12
 
+generation:
+  temperature: 0.7
+  guidance_scale: 3.0
+  protect_timing: true
+
+token_options:
+  num_quantizers: 4
+  compression_rate: 0.5
+
 data:
   batch_positions: 3600
   reference_dropout: 0.2
@@ -25,10 +34,10 @@ optimizer:
   name: soap
   learning_rate: 3.0e-3
   betas: [0.9, 0.98]
-  weight_decay: 0.05
+  weight_decay: 0.1
   warmup_steps: 30
   cooldown: 0.7
   max_grad_norm: 1.0
 
-validate_every: 250
+validate_every: 500
 save_every: 250
