@@ -13,7 +13,7 @@ from transformers import CompileConfig
 
 import lace_hf
 from lace_hf.report import markdown_table
-from lace_hf.tts.unfolding import Logits
+from lace_hf.tts.steps import Logits
 
 from .timing import hardware, race
 
@@ -61,7 +61,7 @@ def steered(model: lace_hf.LaceTTSForCausalLM, durations: list[int]) -> Iterator
         return logits._replace(durations=logits.durations + 1e4 * choices[next(cycle) - 1])
 
     hook = model.decoder.register_forward_pre_hook(lambda *_: marks.append(time.perf_counter()))
-    model.heads = timed_heads  # type: ignore[method-assign]
+    model.heads = timed_heads  # type: ignore[method-assign,assignment]
     yield marks
     hook.remove()
     del model.heads

@@ -11,7 +11,7 @@ from transformers import (
     AutoTokenizer,
 )
 
-from .bundled import MINI_CODEC, MINI_TTS
+from .bundled import MINI_CODEC, MINI_TTS, MINI_VOICES
 from .codec.calibration import calibrate_threshold
 from .codec.configuration_lace_codec import LaceCodecConfig
 from .codec.feature_extraction_lace import LaceFeatureExtractor
@@ -46,6 +46,7 @@ AutoTokenizer.register(LaceTTSConfig, LacePhonemeTokenizer)
 __all__ = [
     "MINI_CODEC",
     "MINI_TTS",
+    "MINI_VOICES",
     "PAPER_SAMPLING",
     "LaceCodecConfig",
     "LaceCodecModel",

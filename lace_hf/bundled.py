@@ -3,6 +3,7 @@
 from pathlib import Path
 
 _CHECKPOINTS = Path(__file__).parent / "checkpoints"
+_ASSETS = Path(__file__).parent / "assets"
 
 DEFAULT_CODEC = "lace-mini"
 DEFAULT_TTS = "lace-mini-tts"
@@ -11,4 +12,6 @@ MINI_TTS = str(_CHECKPOINTS / DEFAULT_TTS)
 # .lace files name these. Their decoders and codebooks never change: a better codec takes a new name.
 BUNDLED_CODECS = {DEFAULT_CODEC: MINI_CODEC}
 BUNDLED_MODELS = {**BUNDLED_CODECS, DEFAULT_TTS: MINI_TTS}
-DEMO_CLIP = Path(__file__).parent / "assets" / "demo.flac"
+DEMO_CLIP = _ASSETS / "demo.flac"
+MINI_VOICES = {"ljspeech": DEMO_CLIP, "john": _ASSETS / "john.flac"}
+"""A synthetic reference clip for each voice of the bundled TTS model."""

@@ -78,4 +78,4 @@ def tts():
 @pytest.fixture(scope="session", params=["paper", "all", *SMALL_MODEL])
 def any_tts(request):
     """A tiny model in the paper's layout, then with the options for small models together and one by one."""
-    return tiny_tts(**{"paper": {}, "all": SMALL_MODEL}.get(request.param, {request.param: True}))
+    return tiny_tts(text_dropout=0.1, **{"paper": {}, "all": SMALL_MODEL}.get(request.param, {request.param: True}))

@@ -2,13 +2,19 @@
 
 import re
 import shlex
+import shutil
+from pathlib import Path
 
 import pytest
 
-from lace_hf.cli.main import run
+from lace_hf.cli.main import parse, run
+from training.codec_recipe import CodecRecipe
+from training.recipe import read_recipe
+from training.tts_task import TTSRecipe
 
 from .helpers import ROOT
 
+RECIPES = {"training/train_codec.py": CodecRecipe, "training/train_tts.py": TTSRecipe}
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), *(ROOT / "hub_cards/cards").glob("*.md")]
 
 
@@ -16,19 +22,48 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
-def test_python_snippets(page, tts, wav, tmp_path, monkeypatch, capsys):
+def with_blocks(language):
+    return pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, language)], ids=lambda p: p.name)
+
+
+@with_blocks("python")
+def test_python_snippets(page, wav, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    tts.save_pretrained("runs/tts/model")
     exec("\n".join(blocks(page, "python")), {})
     assert capsys.readouterr().out
 
 
-def test_the_codec_pages_commands(wav, tmp_path, monkeypatch):
+def check_script(words):
+    """A script of the clone is there, takes these flags, and can read its recipe."""
+    start = next(index for index, word in enumerate(words) if word == "-m" or word.endswith(".py"))
+    name, *arguments = words[start + (words[start] == "-m") :]
+    if name == "lace_hf":
+        parse(arguments)
+    elif name in RECIPES:
+        read_recipe(RECIPES[name], ROOT / arguments[0], arguments[1:])
+    else:
+        source = (ROOT / name if name.endswith(".py") else ROOT / f"{name.replace('.', '/')}.py").read_text()
+        assert [word for word in arguments if word.startswith("--") and f'"{word}"' not in source] == []
+
+
+@with_blocks("sh")
+def test_commands(page, tiny, wav, tmp_path, monkeypatch):
+    """Commands run as they stand. Those that need a download, a GPU or a long run are parsed; other tests run them."""
     monkeypatch.chdir(tmp_path)
-    for line in "".join(blocks(ROOT / "docs/codec.md", "sh")).splitlines():
-        run(shlex.split(line, comments=True)[1:])
-    assert {"speech.lace", "decoded.wav", "segments.png"} <= {path.name for path in tmp_path.iterdir()}
+    for folder in ("recordings", "DATA"):
+        Path(folder).mkdir()
+        shutil.copy(wav, folder)
+    tiny.save_pretrained("MODEL")
+    for line in "".join(blocks(page, "sh")).replace("\\\n", "").replace("&&", "\n").splitlines():
+        program, *arguments = shlex.split(line, comments=True)
+        if program in ("python", "accelerate"):
+            check_script(arguments)
+        elif program == "lace" and re.search(r"descript/|espnet/|mythicinfinity/|runs/|wer|DEV", line):
+            parse(arguments)
+        elif program == "lace":
+            run(arguments)
+        else:
+            assert f"{program} {arguments[0]}" in (ROOT / ".ci/run").read_text()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -101,3 +101,13 @@ class TestFingerprint:
         second = codec.fingerprint()
         codec.codebooks[-1].embed[0, 0] += 1e-4
         assert len({first, second, codec.fingerprint()}) == 3
+
+
+def test_only_our_own_model_types_are_registered():
+    script = """
+from transformers import CONFIG_MAPPING, AutoConfig
+before = set(CONFIG_MAPPING.keys())
+import lace_hf
+print(*sorted(set(CONFIG_MAPPING.keys()) - before), type(AutoConfig.for_model("dac")).__name__)
+"""
+    assert run_python("-c", script).stdout.split() == ["lace_codec", "lace_tts", "DacConfig"]

@@ -172,7 +172,12 @@ def test_repetition_aware_sampling_draws_a_stuck_code_again(repeats, escapes):
 
 
 @pytest.mark.parametrize(
-    ("settings", "message"), [({"topp": 1}, "Did you mean top_p"), ({"temperature": 0}, "do_sample=False")]
+    ("settings", "message"),
+    [
+        ({"topp": 1}, "Did you mean top_p"),
+        ({"temperature": 0}, "do_sample=False"),
+        ({"guidance_scale": 2}, "text_dropout"),
+    ],
 )
 def test_bad_settings_are_refused(tts, settings, message):
     with pytest.raises(ValueError, match=message):

@@ -111,6 +111,8 @@ def test_the_codec_stays_frozen_and_in_float32(any_tts, tmp_path):
     assert not model.codec.training
     assert {parameter.dtype for parameter in model.codec.parameters()} == {torch.float32}
     assert model.codec.fingerprint() == tts.codec.fingerprint()
+    spoken = model.eval().generate(inputs["input_ids"], reference_values=speech()[None, None], max_new_tokens=5)
+    assert spoken.audio[0].numpy().dtype == "float32"
     for name, parameter in model.named_parameters():
         assert parameter.requires_grad == (parameter.grad is not None) == (not name.startswith("codec."))
 

@@ -19,8 +19,8 @@ from .tts import speak, tokenize
 COMMANDS = [demo, encode, decode, info, plot, convert, evaluate, reproduce, tokenize, speak]
 
 
-def run(argv: list[str]) -> None:
-    """Run the command that `argv` gives, without the program's name."""
+def parse(argv: list[str]) -> argparse.Namespace:
+    """The arguments in `argv`, which lacks the program's name, with the command's `action`."""
     parser = argparse.ArgumentParser(prog="lace", description="Compress, tokenize and synthesize speech with LACE.")
     parser.add_argument("--version", action="version", version=f"lace-hf {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -32,6 +32,12 @@ def run(argv: list[str]) -> None:
         flags = [word.strip("[],") for word in arguments.parser.format_help().split() if word.lstrip("[")[:2] == "--"]
         close = difflib.get_close_matches(unknown[0].partition("=")[0], flags, n=1)
         arguments.parser.error(f"unknown argument {unknown[0]}" + (f". Did you mean {close[0]}?" if close else ""))
+    return arguments
+
+
+def run(argv: list[str]) -> None:
+    """Run the command that `argv` gives."""
+    arguments = parse(argv)
     with one_line_errors("lace"):
         arguments.action(arguments)
 

@@ -5,7 +5,7 @@ from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from pathlib import Path
 
 from ..atomic import atomic_file, check_free
-from ..bundled import DEFAULT_TTS
+from ..bundled import DEFAULT_TTS, MINI_VOICES
 from ..codec.loading import load_codec
 from ..data.audio import create_audio, read_mono
 from ..tts import speaking
@@ -59,7 +59,7 @@ def speak(parser: ArgumentParser) -> Action:
     parser.add_argument("text", help="what to say, or - to read it from standard input")
     parser.add_argument("output", type=Path, help="the audio file; its suffix chooses the format")
     add_model(parser, DEFAULT_TTS)
-    parser.add_argument("--voice", type=Path, metavar="REF", help="a clip of the voice to use, of 3 s or more")
+    parser.add_argument("--voice", metavar="REF", help=f"a clip of 3 s or more, or one of {', '.join(MINI_VOICES)}")
     parser.add_argument("--seed", type=int, help="makes the speech repeatable")
     add_force(parser)
     add_device(parser)
@@ -69,7 +69,7 @@ def speak(parser: ArgumentParser) -> Action:
         text = sys.stdin.buffer.read().decode("utf-8-sig") if arguments.text == "-" else arguments.text
         model = load_tts(arguments.model).to(arguments.device)
         rate = model.config.codec_config.sampling_rate
-        voice = read_mono(arguments.voice, rate) if arguments.voice else None
+        voice = read_mono(MINI_VOICES.get(arguments.voice, arguments.voice), rate) if arguments.voice else None
         seconds = 0.0
         with atomic_file(arguments.output, arguments.force) as partial, create_audio(partial, rate, 1) as write:
             for part in speaking.speak(model, text, voice, arguments.seed):

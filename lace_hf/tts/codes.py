@@ -80,6 +80,16 @@ class TiedCodes(nn.Module):
         return logits.unflatten(1, (batch, steps)).permute(1, 2, 0, 3)
 
 
+def add_holds(logits: torch.Tensor, holds: torch.Tensor, codes: torch.Tensor) -> torch.Tensor:
+    """Add `(batch, steps, layers)` `holds` to the logits of the codes that would repeat the last steps' `codes`.
+
+    A hold then needs no choice of its own in sampling, and a code is held the longer the better it fits.
+    """
+    end, previous = logits.shape[-1] - 1, codes[..., -logits.shape[1] :, None].transpose(0, 1)
+    holds = holds.permute(2, 0, 1)[..., None].to(logits.dtype) * (previous < end)
+    return logits.permute(2, 0, 1, 3).scatter_add(-1, previous.clamp(max=end), holds).permute(1, 2, 0, 3)
+
+
 def scaled_codewords(codebooks: list[Codebook], codes: torch.Tensor) -> torch.Tensor:
     """`(layers, size + 2, dim)` for all `(size,)` codes, then zeros. The first layer's mean square is 1."""
     codewords = torch.stack([codebook.decode(codes) for codebook in codebooks])

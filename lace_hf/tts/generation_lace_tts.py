@@ -1,5 +1,6 @@
 """The TTS model's decoding loop."""
 
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, fields
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +11,7 @@ from transformers.utils import ModelOutput
 
 from ..names import check_names
 from .sampling import Sampling
+from .steps import Logits
 from .unfolding import Unfolding
 
 if TYPE_CHECKING:
@@ -88,9 +90,11 @@ class LaceGenerationMixin(GenerationMixin):
         if self.training:
             raise ValueError("The model is in training mode, where dropout would spoil the speech. Call model.eval().")
         sampling = self.sampling(generation_config, **settings)
+        if (is_guided := sampling.guidance_scale != 1) and not self.config.text_dropout:
+            raise ValueError("guidance_scale needs a model that was trained with text_dropout. This one was not.")
         reference = self.reference_tokens(reference_values, reference_mask, reference_codes, reference_durations)
         prompt = self.embed_prompt(input_ids, attention_mask, reference)
-        if is_guided := sampling.guidance_scale != 1:
+        if is_guided:
             blank = self.embed_prompt(input_ids, attention_mask, reference, has_text=torch.zeros(len(input_ids)))
             prompt = prompt.joined(blank)
         mask = F.pad(prompt.mask, (0, 1), value=1)
@@ -105,7 +109,7 @@ class LaceGenerationMixin(GenerationMixin):
         capacity = -(-(seen + unfolding.max_steps) // _CACHE_STEP) * _CACHE_STEP
         mask = F.pad(mask, (0, capacity - seen), value=1)
         cache = StaticCache(self.decoder.config, capacity) if is_static else DynamicCache(config=self.decoder.config)
-        step = (
+        step: Callable[..., Logits] = (
             self.decode_step if compile_config is None else torch.compile(self.decode_step, **compile_config.to_dict())
         )
 

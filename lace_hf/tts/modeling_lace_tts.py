@@ -4,7 +4,7 @@ import inspect
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import torch
 from safetensors.torch import load_file
@@ -18,37 +18,16 @@ from ..bundled import BUNDLED_CODECS
 from ..codec.modeling_lace_codec import LaceCodecModel
 from ..codec.tokens import check_tokens, union_align
 from ..names import check_names
-from .codes import CodeTables, TiedCodes, scaled_codewords
+from .codes import CodeTables, TiedCodes, add_holds, scaled_codewords
 from .configuration_lace_tts import LaceTTSConfig
 from .delay import apply_delay
 from .generation_lace_tts import LaceGenerationMixin, generation_config_for
-from .losses import IGNORED, code_loss, focal_loss
+from .losses import speech_losses
+from .steps import Logits, Prompt
 from .tracking import MAX_MOVE, PhonemeTracker, places_of
-from .unfolding import Logits
 
 Reference = tuple[torch.Tensor, torch.Tensor] | None
 """Aligned `(batch, layers, segments)` codes and `(batch, segments)` durations."""
-
-
-class Prompt(NamedTuple):
-    """What stays the same through an utterance.
-
-    Attributes:
-        embeddings, mask: `(batch, positions, hidden)` and `(batch, positions)`, which come before the first step.
-        codewords: With `tie_codewords`, those of `scaled_codewords`.
-        places: With `track_phonemes`, `(batch, places, hidden)` of the text and the voice.
-    """
-
-    embeddings: torch.Tensor
-    mask: torch.Tensor
-    codewords: Any
-    places: Any
-
-    def joined(self, other: "Prompt") -> "Prompt":
-        """The items of both, in one batch."""
-        places = None if self.places is None else torch.cat([self.places, other.places])
-        embeddings, mask = torch.cat([self.embeddings, other.embeddings]), torch.cat([self.mask, other.mask])
-        return Prompt(embeddings, mask, self.codewords, places)
 
 
 @dataclass
@@ -197,7 +176,7 @@ class LaceTTSForCausalLM(InstalledCode, LaceGenerationMixin, PreTrainedModel):  
         mask = F.pad(prompt.mask, (0, steps.shape[1]), value=1)
         hidden = self.run_decoder(torch.cat([prompt.embeddings, steps], 1), mask, mask.cumsum(-1) - 1)
         logits = self.heads(prompt, hidden[:, -steps.shape[1] :], inputs)
-        losses = {} if labels is None else self._losses(logits, labels.to(codes), spans, moves, lengths)
+        losses = {} if labels is None else speech_losses(logits, labels.to(codes), spans, moves, self.config)
         return LaceTTSOutput(logits=logits.codes, duration_logits=logits.durations, move_logits=logits.moves, **losses)
 
     def reference_tokens(
@@ -232,7 +211,7 @@ class LaceTTSForCausalLM(InstalledCode, LaceGenerationMixin, PreTrainedModel):  
             )
         if reference is not None and len(reference[0]) != len(input_ids):
             raise ValueError(f"There are {len(reference[0])} references for {len(input_ids)} texts.")
-        codewords = None
+        codewords: Any = None
         if self.config.tie_codewords:
             every_code = torch.arange(self.end_token, device=self.device)
             codewords = scaled_codewords(self.codec.codebooks[: self.num_layers], every_code)
@@ -277,13 +256,9 @@ class LaceTTSForCausalLM(InstalledCode, LaceGenerationMixin, PreTrainedModel):  
         """The logits after the last steps of the input `codes`, from their `(batch, steps, hidden)` states."""
         logits = self.codes.predict(hidden, codes, prompt.codewords)
         if self.hold_head is not None:
-            # A hold is the last code again, so sampling needs no other choice. That code's own logit stays in the sum,
-            # as a code is held the longer the better it fits.
-            previous = codes[..., -hidden.shape[1] :, None].transpose(0, 1)
-            holds = self.hold_head(hidden).permute(2, 0, 1)[..., None].to(logits.dtype) * (previous < self.end_token)
-            logits = logits.permute(2, 0, 1, 3).scatter_add(-1, previous.clamp(max=self.end_token), holds)
-            logits = logits.permute(1, 2, 0, 3)
-        return Logits(logits, self.duration_head(hidden), self.tracker and self.tracker.predict(hidden))
+            logits = add_holds(logits, self.hold_head(hidden), codes)
+        moves = None if self.tracker is None else self.tracker.predict(hidden)
+        return Logits(logits, self.duration_head(hidden), moves)
 
     def decode_step(
         self,
@@ -320,18 +295,3 @@ class LaceTTSForCausalLM(InstalledCode, LaceGenerationMixin, PreTrainedModel):  
                 "`generate` returns them, and training/aligner.py finds them for recorded speech."
             )
         return moves.to(durations) * durations.sign()
-
-    def _losses(
-        self, logits: Logits, labels: torch.Tensor, durations: torch.Tensor, moves: torch.Tensor, lengths: torch.Tensor
-    ) -> dict[str, Any]:
-        first_labels = F.pad(labels[:, 0], (0, durations.shape[1] - labels.shape[-1]))
-        timed = ((durations > 0) & (first_labels != IGNORED)).nonzero(as_tuple=True)
-        wanted = durations[timed] - 1
-        terms = {
-            "code_loss": code_loss(logits.codes, labels, lengths),
-            "duration_loss": focal_loss(logits.durations[timed], wanted, self.config.focal_gamma),
-        }
-        if logits.moves is not None:
-            terms["move_loss"] = focal_loss(logits.moves[*timed, wanted], moves[timed], gamma=0)
-        weights = {"duration_loss": self.config.duration_loss_weight}
-        return terms | {"loss": sum(weights.get(name, 1) * term for name, term in terms.items())}

@@ -1,22 +1,13 @@
 """The state of a batch of utterances while they are generated in the delay pattern."""
 
-from typing import NamedTuple
-
 import torch
 from torch.nn import functional as F
 
 from .delay import undo_delay
 from .sampling import Sampling, draw_codes, draw_durations, draw_moves
+from .steps import Logits
 
 _UNKNOWN = 2**31
-
-
-class Logits(NamedTuple):
-    """The logits of `(batch, steps)`, as in `LaceTTSOutput`."""
-
-    codes: torch.Tensor
-    durations: torch.Tensor
-    moves: torch.Tensor | None
 
 
 class Unfolding:
@@ -50,9 +41,9 @@ class Unfolding:
         self.was_cut_off = torch.zeros_like(max_frames, dtype=torch.bool)
 
     def advance(self, step_logits: Logits) -> None:
-        """Draw one step. With guidance, the logits' batch is the items and then the same with blank texts."""
+        """Draw one step."""
         if self.sampling.guidance_scale != 1:
-            step_logits = _guided(step_logits, self.sampling.guidance_scale)
+            step_logits = step_logits.guided(self.sampling.guidance_scale)
         code_logits, duration_logits = step_logits.codes[:, -1], step_logits.durations[:, -1]
         step, end, max_duration = self.step, code_logits.shape[-1] - 1, duration_logits.shape[-1]
         segments = step - self.layers
@@ -96,9 +87,3 @@ class Unfolding:
         """Codes and durations, both `(batch, layers, segments)`."""
         codes = undo_delay(self.codes, self.lengths)
         return codes, self.durations[:, None, : codes.shape[-1]].expand_as(codes).contiguous()
-
-
-def _guided(logits: Logits, scale: float) -> Logits:
-    own, blank = logits.codes.float().log_softmax(-1).chunk(2)
-    moves = None if logits.moves is None else logits.moves[: len(own)]
-    return Logits(blank + scale * (own - blank), logits.durations[: len(own)], moves)

@@ -1,0 +1,57 @@
+"""Memory does not grow with a file's length, and the edges of windows make no click."""
+
+import copy
+import json
+
+import numpy as np
+import pytest
+import torch
+
+from benchmarks.seams import jumps
+from lace_hf.segmentation import SEGMENTERS
+
+from .helpers import HOP, TINY, run_python, speech, tiny_codec
+
+PEAKS = """
+import json, sys
+from pathlib import Path
+from benchmarks.memory import job, peak_megabytes, write_minutes
+
+folder, lengths, jobs = Path(sys.argv[1]), json.loads(sys.argv[2]), sys.argv[3:]
+peaks = []
+for minutes in lengths:
+    write_minutes(folder / f"{minutes}.wav", minutes, 24_000)
+    for name in jobs:
+        job(name, folder / "model", folder, minutes)()
+    peaks.append(peak_megabytes())
+print(peaks[1] - peaks[0])
+"""
+
+
+def growth(codec, folder, minutes, jobs):
+    """The megabytes that the second length adds to the peak of the first. A minute of samples is 5.8."""
+    codec.save_pretrained(folder / "model")
+    # glibc then gives freed memory back, so that the peak is what was held and not what was left in fragments.
+    return float(run_python("-c", PEAKS, folder, json.dumps(minutes), *jobs, MALLOC_MMAP_THRESHOLD_="262144").stdout)
+
+
+@pytest.mark.parametrize("backbone", TINY)
+def test_files_stream(backbone, tmp_path):
+    assert growth(tiny_codec(backbone, window_seconds=5), tmp_path, [1, 4], ["encode_file", "decode_file"]) < 10
+
+
+def test_a_long_tensor_takes_little_beside_itself_with_any_segmenter(tmp_path):
+    """A table of frames by frames would take 2 GB."""
+    assert growth(tiny_codec(window_seconds=5), tmp_path, [1, 5], SEGMENTERS) < 4 * 4 * 5.8
+
+
+def test_the_edges_of_windows_make_no_click(mini):
+    windowed, audio = copy.deepcopy(mini), speech(120_000)[None, None]
+    windowed.config.window_seconds = 0.2
+    tokens, edges = mini.encode(audio), range(15 * HOP, 115_000, 15 * HOP)
+    joined, whole = (codec.decode(**tokens).audio_values[0, 0].numpy() for codec in (windowed, mini))
+    # The same two waveforms with a hard cut between them show that this measure would notice.
+    cut = torch.where(torch.arange(120_000) // (15 * HOP) % 2 == 0, *map(torch.from_numpy, (whole, -whole))).numpy()
+    faded, hard = (jumps(each, edges, 40) - jumps(whole, edges, 40) for each in (joined, cut))
+    assert np.mean(faded) < 1
+    assert np.max(faded) < 6 < np.mean(hard)

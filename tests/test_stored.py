@@ -1,0 +1,111 @@
+"""What users stored must open in every later release. Never change a folder of fixtures/: add one for a new format.
+
+`python -m tests.test_stored tests/fixtures/NAME` writes a new one.
+"""
+
+import hashlib
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+import soundfile
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModel, AutoProcessor
+
+import lace_hf
+from lace_hf.codec.container import LaceReader
+from lace_hf.token_sets import read_tokens, write_tokens
+
+from .helpers import ROOT, SMALL_MODEL, TINY, speech, tiny_codec, tiny_tts
+
+RELEASES = sorted((ROOT / "tests/fixtures").iterdir())
+VOICES = {"tts": {}, "tts-small": SMALL_MODEL}
+each_release = pytest.mark.parametrize("folder", RELEASES, ids=lambda folder: folder.name)
+
+
+def magnitudes(audio):
+    """A rebuilt phase differs from one machine to the next. These do not."""
+    return torch.stft(audio.float(), 800, 400, window=torch.hann_window(800), return_complex=True).abs().contiguous()
+
+
+def file_facts(path, scratch):
+    with path.open("rb") as stream:
+        tokens = b"".join(array.astype("<i8").tobytes() for block in LaceReader(stream).blocks() for array in block)
+    lace_hf.decode_file(path, scratch / "decoded.wav")
+    audio = torch.from_numpy(soundfile.read(scratch / "decoded.wav")[0]).T
+    return {"tokens": torch.tensor(list(hashlib.sha256(tokens).digest())), "start": magnitudes(audio[:, :8000])}
+
+
+def fixed_tokens():
+    codes = torch.arange(4 * 9).view(1, 4, 9) * 7 % 32
+    return {"audio_codes": codes, "durations": (torch.arange(9) % 4 + 1).expand_as(codes)}
+
+
+@torch.no_grad()
+def model_facts(model):
+    if isinstance(model, lace_hf.LaceTTSForCausalLM):
+        output = model(torch.arange(1, 12)[None], **fixed_tokens(), phoneme_moves=torch.arange(9)[None] % 3)
+        return {name: value.contiguous() for name, value in output.items()}
+    (latents,) = model.latent_windows(torch.sin(torch.arange(3200.0) ** 1.5 / 300)[None, None])
+    return {"latents": latents.contiguous(), "audio": magnitudes(model.decode(**fixed_tokens()).audio_values[0])}
+
+
+def assert_same(found, path, tolerance):
+    expected = load_file(path)
+    assert found.keys() == expected.keys()
+    for name, value in expected.items():
+        assert (found[name] - value).float().norm() <= tolerance * value.float().norm() * value.is_floating_point(), (
+            name
+        )
+
+
+def test_the_decoder_and_codebooks_of_lace_mini_are_frozen(mini):
+    assert mini.fingerprint() == "88f54a09ff4eca2f4bc37f94"
+
+
+@each_release
+def test_a_lace_file(folder, tmp_path):
+    assert_same(file_facts(folder / "mini.lace", tmp_path), folder / "mini.safetensors", 0.15)
+    decoded = soundfile.info(tmp_path / "decoded.wav")
+    assert (decoded.samplerate, decoded.channels, decoded.frames) == (16_000, 2, 490_001)
+
+
+@each_release
+@pytest.mark.parametrize("load", [AutoModel.from_pretrained, lace_hf.tts.loading.load_model])
+@pytest.mark.parametrize("kind", [*TINY, *VOICES])
+def test_a_saved_model(folder, load, kind):
+    assert_same(model_facts(load(folder / kind)), folder / f"{kind}.safetensors", 0.02 if kind == "spectral" else 1e-4)
+    if kind in VOICES:
+        assert AutoProcessor.from_pretrained(folder / kind).tokenizer.convert_tokens_to_ids([" ", "a"]) == [1, 15]
+
+
+@each_release
+def test_a_token_set(folder, mini):
+    rows, record = read_tokens(folder / "tokens")
+    assert (record["fingerprint"], rows[0]["id"], rows[0]["num_samples"]) == (mini.fingerprint(), "clip", 24_000)
+    decoded = mini.decode(*(torch.tensor([rows[0][name]]) for name in ("audio_codes", "durations"))).audio_values[0]
+    assert (magnitudes(decoded) - magnitudes(speech())).norm() < 0.3 * magnitudes(speech()).norm()
+
+
+def write_fixtures(folder, scratch):
+    folder.mkdir()
+    mini = lace_hf.load_codec("lace-mini")
+    soundfile.write(scratch / "long.wav", torch.stack([speech(490_001), speech(490_001, 60_000)], 1), 16_000)
+    lace_hf.encode_file(
+        scratch / "long.wav", folder / "mini.lace", mini, compression_rate=[0.3, 1, 0.5], num_quantizers=3
+    )
+    save_file(file_facts(folder / "mini.lace", scratch), folder / "mini.safetensors")
+    models = {kind: tiny_codec(kind) for kind in TINY} | {kind: tiny_tts(**fields) for kind, fields in VOICES.items()}
+    for kind, model in models.items():
+        model.save_pretrained(folder / kind)
+        save_file(model_facts(model), folder / f"{kind}.safetensors")
+    (scratch / "speaker").mkdir()
+    soundfile.write(scratch / "speaker/clip.wav", speech(), 24_000)
+    write_tokens(scratch / "speaker", folder / "tokens", mini)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as temporary:
+        write_fixtures(Path(sys.argv[1]), Path(temporary))
