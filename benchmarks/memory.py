@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,6 +27,12 @@ from .timing import hardware
 def peak_megabytes() -> float:
     """The most that this process has held. Linux counts it in kibibytes, and macOS in bytes."""
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
+
+
+def in_new_processes(function: Callable[..., list[str]], cases: list[tuple[Any, ...]]) -> list[list[str]]:
+    """The result of each case, one after another and each with a peak of its own."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+        return [pool.submit(function, *case).result() for case in cases]
 
 
 def write_minutes(path: Path, minutes: int, sampling_rate: int) -> None:
@@ -54,14 +61,11 @@ def measure(name: str, model: str, folder: Path, minutes: int) -> list[str]:
 
 
 def main(model: str, minutes: list[int], segmenters: list[str]) -> None:
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool,
-    ):
+    with tempfile.TemporaryDirectory() as folder:
         for length in minutes:
             write_minutes(Path(folder, f"{length}.wav"), length, 44_100)
         cases = itertools.product(["encode_file", "decode_file", *segmenters], minutes)
-        rows = [pool.submit(measure, name, model, Path(folder), length).result() for name, length in cases]
+        rows = in_new_processes(measure, [(name, model, Path(folder), length) for name, length in cases])
     print(hardware(), markdown_table(["job", "minutes", "peak MB", "seconds per minute"], rows), sep="\n\n")
 
 

@@ -58,12 +58,19 @@ def test_metadata_as_a_spreadsheet_saves_it(folder, delimiter):
     assert (list(rows["speaker_id"]), list(rows["text_normalized"])) == (["007", "Zoë"], ["Yes, “NA”.", "NA"])
 
 
+@pytest.mark.parametrize("above", ["sep=;\n", "My corpus, 2026;\n;\n", ""])
+def test_metadata_with_a_title_words_in_its_header_and_accents_from_macos(folder, above):
+    (folder / "metadata.csv").write_text(above + "File Name;Speaker ID\nZoe\u0308/a.wav;1", encoding="utf-8")
+    assert list(load_speech(folder)["speaker_id"]) == ["1"]
+
+
 @pytest.mark.parametrize(
     ("table", "message"),
     [
         (b"path,text\n007/a.wav,Hi", "header that has file_name"),
         (b"file_name,text\n007/a.wav,Yes, please", "row 2: more cells"),
         (b'file_name,text\n007/a.wav,"Yes\n007/b.FLAC,No', "Cannot read"),
+        (b"file_name,text\n,Hi", "row 2: file_name is empty"),
         (b"file_name\n007/a.wav\nlost.wav", "row 3: there is no file"),
         (b"file_name,text\n007/a.wav,caf\xe9", "UTF-8"),
     ],

@@ -28,6 +28,10 @@ def test_text_becomes_ipa_with_its_punctuation():
     [
         ("\ufeff“It’s\r\n here.”", '"It\'s here."'),  # noqa: RUF001
         ("3.5", "three point five"),
+        ("Pay $3.50, £1 or €2,500.", "Pay 3 dollars 50, 1 pound or 2,500 euros."),
+        ("$1.25 million and $4.00", "1.25 million dollars and 4 dollars"),
+        ("So - well—no -- a well-fed one…", "So, well, no, a well-fed one."),
+        ("cafe\u0301\u00a0here", "café here"),
         ("1,000", "one thousand"),
         ("a <pad> b", "a pad b"),
     ],

@@ -1,8 +1,6 @@
 """LibriTTS and other speech, as a `datasets` set."""
 
-import csv
 import glob
-import io
 import os
 from pathlib import Path
 from typing import TypeAlias
@@ -12,6 +10,7 @@ from huggingface_hub import list_repo_files, snapshot_download
 from ..extras import needs_extra
 from ..hub import hub_errors
 from .audio import find_files
+from .metadata import read_table
 
 with needs_extra("train"):
     import datasets
@@ -124,11 +123,9 @@ def _openslr_rows(subset: Path) -> list[_Row]:
 def _folder_rows(root: Path, split: str | None) -> list[_Row]:
     folder = (root / (split or "")).resolve()
     if (folder / _TABLE).exists():
-        entries = _table_entries(folder / _TABLE)
+        entries = read_table(folder / _TABLE)
     elif (root / _TABLE).exists():
-        entries = [
-            entry for entry in _table_entries(root.resolve() / _TABLE) if entry[0].resolve().is_relative_to(folder)
-        ]
+        entries = [entry for entry in read_table(root.resolve() / _TABLE) if entry[0].resolve().is_relative_to(folder)]
         if not entries:
             raise FileNotFoundError(f"{root / _TABLE} lists no clip in {split}.")
     else:
@@ -142,28 +139,3 @@ def _folder_rows(root: Path, split: str | None) -> list[_Row]:
         }
         for path, entry in entries
     ]
-
-
-def _table_entries(table: Path) -> list[tuple[Path, _Row]]:
-    try:
-        text = table.read_text(encoding="utf-8-sig")
-        # Where a comma is the decimal mark, spreadsheets separate with semicolons. The header shows which it is.
-        delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
-        reader = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True)
-        lines = [(line, [cell.strip() for cell in cells]) for line, cells in enumerate(reader, 1)]
-    except (UnicodeDecodeError, csv.Error) as error:
-        raise ValueError(f"Cannot read {table}: {error}. Save it as CSV in UTF-8.") from error
-    lines = [(line, cells) for line, cells in lines if any(cells)]
-    header = [name.lower() for name in lines[0][1]] if lines else []
-    if "file_name" not in header or len(lines) < 2:
-        raise ValueError(f"{table} must start with a header that has file_name, and then have a row per clip.")
-    entries = []
-    for line, cells in lines[1:]:
-        if any(cells[len(header) :]):
-            raise ValueError(f"{table}, row {line}: more cells than columns. Put text with commas in double quotes.")
-        entry = dict(zip(header, cells, strict=False))
-        path = table.parent / entry.get("file_name", "").replace("\\", "/")
-        if not path.is_file():
-            raise FileNotFoundError(f"{table}, row {line}: there is no file {path}.")
-        entries.append((path, entry))
-    return entries

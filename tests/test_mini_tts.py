@@ -1,0 +1,72 @@
+"""The bundled voice."""
+
+from dataclasses import asdict
+from pathlib import Path
+
+import pytest
+import soundfile
+from transformers import AutoModelForCausalLM, pipeline
+
+import lace_hf
+from benchmarks.voices import pitch
+from lace_hf.cli.main import run
+from lace_hf.codec.fingerprint import weights_digest
+from lace_hf.data.audio import read_mono
+from lace_hf.evaluation.scorers import Judges, Pair, Unavailable, WordErrors
+from lace_hf.tts.sampling import Sampling
+from training.recipe import read_recipe
+from training.tts_task import TTSRecipe
+
+from .helpers import ROOT
+
+TEXTS = ["The children walked to school in the morning.", "Please open the window before you leave the house."]
+
+
+@pytest.fixture(scope="module")
+def voice():
+    model, report = AutoModelForCausalLM.from_pretrained(lace_hf.MINI_TTS, output_loading_info=True)
+    assert not any(report.values())
+    return model
+
+
+def test_the_package_holds_the_codec_once_and_a_saved_copy_is_whole(voice, mini, tmp_path):
+    assert sum(path.stat().st_size for path in Path(lace_hf.MINI_TTS).iterdir()) < 6e6
+    assert weights_digest(voice.codec) == weights_digest(mini)
+    voice.save_pretrained(tmp_path)
+    assert '"bundled_codec": null' in (tmp_path / "config.json").read_text()
+    assert weights_digest(lace_hf.load_tts(tmp_path)) == weights_digest(voice)
+
+
+def test_it_is_saved_as_its_recipe_says(voice):
+    recipe = read_recipe(TTSRecipe, ROOT / "training/configs/lace-mini-tts.yaml", ["data.tokens=none"])
+    assert asdict(voice.sampling()) == asdict(Sampling(**recipe.generation))
+    assert {name: getattr(voice.config, name) for name in recipe.config} == recipe.config
+
+
+@pytest.mark.parametrize("do_sample", [True, False])
+def test_it_stops_by_itself_at_a_natural_pace(voice, do_sample):
+    output = voice.generate(**voice.config.processor()(TEXTS), seed=0, do_sample=do_sample)
+    assert output.stop_reasons == ["end", "end"]
+    assert all(1.7 < len(audio) / 24_000 < 4.5 for audio in output.audio)
+
+
+@pytest.mark.parametrize(("flags", "name"), [([], "ljspeech"), (["--voice", "john"], "john")])
+def test_the_reference_selects_the_voice(flags, name, tmp_path):
+    run(["speak", " ".join(TEXTS), str(tmp_path / "out.wav"), "--seed", "0", *flags])
+    heard = pitch(soundfile.read(tmp_path / "out.wav")[0])
+    assert heard == pytest.approx(pitch(read_mono(lace_hf.MINI_VOICES[name], 24_000)), rel=0.2)
+
+
+def test_the_pipeline_speaks():
+    assert pipeline("text-to-speech", model=lace_hf.MINI_TTS, device="cpu")(TEXTS[0])["audio"].std() > 0.02
+
+
+@pytest.mark.real_weights
+def test_whisper_understands_it(voice):
+    try:
+        errors = WordErrors(Judges(asr_model="openai/whisper-tiny"))
+    except Unavailable as error:
+        pytest.skip(str(error))
+    (part,) = lace_hf.speak(voice, f"{TEXTS[0][:-1]}, and {TEXTS[1].lower()}", seed=0)
+    wrong = errors(Pair(part.audio, part.audio, 24_000, part.text))
+    assert wrong.total / wrong.weight < 35
