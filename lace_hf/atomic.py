@@ -15,6 +15,8 @@ def check_free(path: str | os.PathLike[str], overwrite: bool) -> None:
     target = Path(path)
     if not target.absolute().parent.is_dir():
         raise FileNotFoundError(f"Cannot write {target}: there is no folder {target.parent}.")
+    if target.exists() and not target.is_file():
+        raise IsADirectoryError(f"Cannot write {target}: it is not a regular file.")
     if target.exists() and not overwrite:
         raise FileExistsError(f"{target} already exists. To replace it, pass --force (in Python, overwrite=True).")
 
@@ -23,8 +25,6 @@ def check_free(path: str | os.PathLike[str], overwrite: bool) -> None:
 def atomic_file(path: str | os.PathLike[str], overwrite: bool = False) -> Iterator[Path]:
     """Yield a path to write, and move it to `path` if the block succeeds."""
     target = Path(path)
-    if target.exists() and not target.is_file():
-        raise IsADirectoryError(f"Cannot write {target}: it is not a regular file.")
     check_free(target, overwrite)
     with _beside(target.resolve()) as partial:
         yield partial

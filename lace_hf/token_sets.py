@@ -1,10 +1,11 @@
 """Speech as a parquet data set of tokens, with a record of how they were made. docs/tts.md gives the layout."""
 
+import glob
 import json
 import os
 import shutil
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from datetime import timedelta
 from pathlib import Path
@@ -30,6 +31,7 @@ with needs_extra("train"):
 VERSION = 1
 _RECORD = "lace_tokens.json"
 _UNREADABLE = b"lace_unreadable"
+_AUDIO = b"lace_audio_crc32"
 _SCHEMA = pa.schema(
     {
         "id": pa.string(),
@@ -44,7 +46,7 @@ _SCHEMA = pa.schema(
 
 
 class Report(NamedTuple):
-    """How many clips a token set has, how many of those lack text, and why each clip that it leaves out is, by id."""
+    """How many clips a token set has, how many of those lack text, and the id and fault of each that it omits."""
 
     clips: int
     without_text: int
@@ -53,7 +55,8 @@ class Report(NamedTuple):
 
 def processes() -> PartialState:
     """The processes that `accelerate launch` started, or this one alone. Some may wait hours for the slowest."""
-    return PartialState(timeout=timedelta(hours=24))
+    # Unless it is told to use CPUs, Accelerate lets each process without a GPU believe that it is alone.
+    return PartialState(cpu=not torch.cuda.is_available(), timeout=timedelta(hours=24))
 
 
 def write_tokens(
@@ -67,8 +70,8 @@ def write_tokens(
 ) -> Report:
     """Tokenize speech into `folder`. Run again after an interruption, it keeps the files that are done.
 
-    A clip that cannot be read is left out and reported, so that it does not cost the hours before it. Under
-    `accelerate launch`, every process must call this with the same folder, and they take the files in turn.
+    A clip that cannot be read is left out and reported, so that it does not cost the hours before it, and the next run
+    tries it again. Under `accelerate launch`, every process must call this with the same folder.
 
     Args:
         source, split: As for `load_speech`. Channels are mixed down.
@@ -99,21 +102,16 @@ def write_tokens(
     if not (Path(folder) / _RECORD).exists():
         raise FileNotFoundError(f"{folder} must be on a file system that all the machines share.")
     paths = list(_files(Path(folder), record))
-    missing = [index for index, path in enumerate(paths) if not path.exists()]
+    spans = [range(len(speech))[index * clips_per_file :][:clips_per_file] for index in range(len(paths))]
+    missing = [(path, span) for path, span in zip(paths, spans, strict=True) if not _is_done(path, speech.select(span))]
     # All must have seen the same files before any of them adds one.
     state.wait_for_everyone()
-    own = missing[state.process_index :: state.num_processes]
-    spans = [range(len(speech))[index * clips_per_file :][:clips_per_file] for index in own]
+    own = dict(missing[state.process_index :: state.num_processes])
     label = "Tokenizing" if state.num_processes == 1 else f"Tokenizing, process 1 of {state.num_processes}"
-    with tqdm(desc=label, total=sum(map(len, spans)), unit="clip", delay=2, disable=not state.is_main_process) as bar:
-
-        def clips(span: range) -> Iterator[dict[str, Any]]:
-            for row in span:
-                yield speech[row]
-                bar.update()
-
-        for index, span in zip(own, spans, strict=True):
-            _write_file(paths[index], clips(span), codec, align, options)
+    total = sum(map(len, own.values()))
+    with tqdm(desc=label, total=total, unit="clip", delay=2, disable=not state.is_main_process) as progress:
+        for path, span in own.items():
+            _write_file(path, speech.select(span), lambda clip: _token_row(clip, codec, align, options), progress)
     state.wait_for_everyone()
     return _report(paths, source)
 
@@ -124,18 +122,35 @@ def read_tokens(folder: str | os.PathLike[str]) -> tuple[datasets.Dataset, dict[
     paths = list(_files(Path(folder).resolve(), record))
     if missing := sum(not path.exists() for path in paths):
         raise ValueError(f"{folder} lacks {missing} of its {len(paths)} files. Run the same `lace tokenize` again.")
-    return datasets.load_dataset("parquet", data_dir=str(paths[0].parent), split="train"), record
+    return datasets.load_dataset(
+        "parquet", data_files=[glob.escape(str(path)) for path in paths], split="train"
+    ), record
 
 
 def _checksum(speech: datasets.Dataset) -> int:
-    """Changes with any clip's id, speaker or text, and with the size or time of an audio file."""
+    """Changes with any clip's id, speaker or text."""
     checksum = 0
-    has_files = speech[0]["audio"]["bytes"] is None
-    for batch in (speech if has_files else speech.remove_columns("audio")).iter(1000):
-        stats = [Path(cell["path"]).stat() for cell in batch.pop("audio", [])]
-        facts = [batch, [(stat.st_size, int(stat.st_mtime)) for stat in stats]]
-        checksum = zlib.crc32(json.dumps(facts, sort_keys=True).encode(), checksum)
+    for batch in speech.remove_columns("audio").iter(1000):
+        checksum = zlib.crc32(json.dumps(batch, sort_keys=True).encode(), checksum)
     return checksum
+
+
+def _audio_checksum(clips: datasets.Dataset, unreadable: list[tuple[str, str]]) -> bytes:
+    """Changes with the size or the time of any audio file that could be read."""
+    if clips[0]["audio"]["bytes"] is not None:
+        return b""
+    stats = [Path(clip["audio"]["path"]).stat() for clip in clips if clip["id"] not in dict(unreadable)]
+    return b"%d" % zlib.crc32(json.dumps([(stat.st_size, int(stat.st_mtime)) for stat in stats]).encode())
+
+
+def _is_done(path: Path, clips: datasets.Dataset) -> bool:
+    if not path.exists():
+        return False
+    notes = pq.read_schema(path).metadata
+    unreadable = json.loads(notes[_UNREADABLE])
+    if notes[_AUDIO] != _audio_checksum(clips, unreadable):
+        raise FileExistsError(f"{path.parents[1]} holds tokens of audio that has changed since. Choose another folder.")
+    return not unreadable
 
 
 def _report(paths: list[Path], source: str | os.PathLike[str]) -> Report:
@@ -177,19 +192,22 @@ def _claim(folder: Path, record: dict[str, Any]) -> None:
 
 
 def _write_file(
-    path: Path, clips: Iterable[dict[str, Any]], codec: LaceCodecModel, align: bool, options: Overrides
+    path: Path, clips: datasets.Dataset, to_row: Callable[[dict[str, Any]], dict[str, Any]], progress: tqdm
 ) -> None:
     rows, unreadable = [], []
     for clip in clips:
         try:
-            rows.append(_token_row(clip, codec, align, options))
+            rows.append(to_row(clip))
         except (ValueError, OSError) as error:
             # A token set gets published, so it keeps the file's name but not its place on this machine.
             where = str(Path(clip["audio"]["path"] or "").parent) + os.sep
             unreadable.append((clip["id"], str(error).replace(where, "")))
-    schema = _SCHEMA.with_metadata({_UNREADABLE: json.dumps(unreadable)})
-    with atomic_file(path) as partial:
-        pq.write_table(pa.Table.from_pylist(rows, schema), partial)
+        progress.update()
+    schema = _SCHEMA.with_metadata({_UNREADABLE: json.dumps(unreadable), _AUDIO: _audio_checksum(clips, unreadable)})
+    with atomic_file(path, overwrite=True) as partial, pq.ParquetWriter(partial, schema) as writer:
+        # `datasets` cannot read a group of no rows.
+        if rows:
+            writer.write_table(pa.Table.from_pylist(rows, schema))
 
 
 def _token_row(clip: dict[str, Any], codec: LaceCodecModel, align: bool, options: Overrides) -> dict[str, Any]:

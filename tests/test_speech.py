@@ -121,3 +121,17 @@ def test_batches_repeat_differ_by_rank_and_never_end(parquet, streaming):
     assert torch.equal(take(first=2)[:4], take()[2:]) != streaming
     recipe.workers = 2
     assert take().shape == (6, 3, 1, 16_000)
+
+
+def test_links_tables_in_subfolders_and_twin_names(tmp_path):
+    for name in ("elsewhere/a.wav", "data/two/b.wav", "data/two/b.flac"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    (tmp_path / "elsewhere/metadata.csv").write_text('Clips by file name\nfile_name, text\na.wav, "Hi, you"')
+    (tmp_path / "data/one").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "data/two/loop").symlink_to(tmp_path / "data")
+    rows = load_speech(tmp_path / "data")
+    assert (list(rows["id"]), rows[0]["text_normalized"]) == (["one/a", "two/b.flac", "two/b.wav"], "Hi, you")
+    (tmp_path / "data/two/c.wav").symlink_to(tmp_path / "elsewhere/a.wav")
+    (tmp_path / "data/metadata.csv").write_text("file_name\none/a.wav\ntwo/c.wav")
+    assert list(load_speech(tmp_path / "data", "two")["id"]) == ["c"]

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import soundfile
 import torch
+from pystoi import stoi
 from safetensors.torch import load_file, save_file
 from transformers import AutoModel, AutoProcessor
 
@@ -67,7 +68,7 @@ def test_the_decoder_and_codebooks_of_lace_mini_are_frozen(mini):
 
 @each_release
 def test_a_lace_file(folder, tmp_path):
-    assert_same(file_facts(folder / "mini.lace", tmp_path), folder / "mini.safetensors", 0.15)
+    assert_same(file_facts(folder / "mini.lace", tmp_path), folder / "mini.safetensors", 0.05)
     decoded = soundfile.info(tmp_path / "decoded.wav")
     assert (decoded.samplerate, decoded.channels, decoded.frames) == (16_000, 2, 490_001)
 
@@ -86,7 +87,7 @@ def test_a_token_set(folder, mini):
     rows, record = read_tokens(folder / "tokens")
     assert (record["fingerprint"], rows[0]["id"], rows[0]["num_samples"]) == (mini.fingerprint(), "clip", 24_000)
     decoded = mini.decode(*(torch.tensor([rows[0][name]]) for name in ("audio_codes", "durations"))).audio_values[0]
-    assert (magnitudes(decoded) - magnitudes(speech())).norm() < 0.3 * magnitudes(speech()).norm()
+    assert stoi(speech().numpy(), decoded[0].numpy(), 24_000) > 0.95
 
 
 def write_fixtures(folder, scratch):

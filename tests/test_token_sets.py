@@ -55,6 +55,13 @@ def test_tokenize_lists_unreadable_clips_and_notices_changed_data(corpus, tmp_pa
         warnings = capsys.readouterr().err
         assert "clip 1 is left out. Cannot read 1.wav as audio" in warnings
         assert "1 clips have no text" in warnings
+    lonely = tokenize(tmp_path, tmp_path / "t[1]", "--clips-per-file 1")
+    assert len(read_tokens(lonely)[0]) == 4
+    shutil.copy(corpus / "audio/1.wav", tmp_path / "audio")
+    assert read_tokens(tokenize(tmp_path, tmp_path / "new"))[0].to_list() == read_tokens(corpus / "tokens")[0].to_list()
+    shutil.copy(corpus / "audio/2.wav", tmp_path / "audio/3.wav")
+    with pytest.raises(SystemExit, match="audio that has changed"):
+        tokenize(tmp_path, tmp_path / "new")
     table = tmp_path / "audio/metadata.csv"
     table.write_text(table.read_text().replace("first", "corrected"))
     with pytest.raises(SystemExit, match="differ in data"):
@@ -77,6 +84,6 @@ def test_two_processes_killed_and_resumed_give_the_rows_of_one(corpus, tmp_path)
     (tmp_path / "two/data/.lace-partial-x").mkdir()
     printed = launch(*command, processes=2)
     assert (printed.count("149 clips\n"), printed.count("clip 077 is left out")) == (1, 1)
-    assert done == {path: path.stat().st_mtime_ns for path in done}
+    assert sum(path.stat().st_mtime_ns != written for path, written in done.items()) <= 1, "that of the bad clip"
     assert len(list(tmp_path.glob("two/data/*"))) == 38
     assert read_tokens(tmp_path / "two")[0].to_list() == read_tokens(tokenize(tmp_path, tmp_path / "one"))[0].to_list()

@@ -111,7 +111,9 @@ def test_a_seed_repeats_a_sample(tts):
 @pytest.mark.parametrize("layers", [1, 2, 6])
 @pytest.mark.parametrize("guards", [{}, PAPER_SAMPLING])
 def test_an_untrained_model_at_a_high_temperature_gives_valid_tokens_and_stops(layers, guards):
-    output = tiny_tts(layers).generate(**collate([prompt(2, 3, layers=layers)] * 12), temperature=50, top_p=1, **guards)
+    output = tiny_tts(layers).generate(
+        **collate([prompt(2, 3, layers=layers)] * 12), **guards | {"temperature": 50, "top_p": 1}
+    )
     assert set(output.stop_reasons) == {"end", "length"}
     assert 0 <= output.audio_codes.min() <= output.audio_codes.max() < 32
     assert (output.durations == output.durations[:, :1]).all()
@@ -193,8 +195,9 @@ def test_cuda_generates(tts, compile_config):
 
 class TestLongText:
     def test_it_splits_at_sentences(self):
-        text = '\ufeffDr. Who met J. Smith at 3.5 km. “Really?” she said.\r\nYes!" He left\r\n\r\n* * *\n\nThe end'
-        parts = ["Dr. Who met J. Smith at 3.5 km.", "“Really?” she said.", 'Yes!"', "He left", "The end"]
+        text = '\ufeffDr. Who met J. Smith at 3.5 km. “Really?” she said.\r\nYes!" He left'
+        text += "\r\n\r\n* * *\n\n1. One\n2. The end"
+        parts = ["Dr. Who met J. Smith at 3.5 km.", "“Really?” she said.", 'Yes!"', "He left", "1. One", "2. The end"]
         assert split_text(text, str, 100) == parts
 
     def test_a_long_sentence_splits_at_clauses_then_words_and_loses_none(self):
@@ -206,7 +209,7 @@ class TestLongText:
 
     @pytest.mark.parametrize("voice", [None, speech(100_000).numpy()])
     def test_it_keeps_one_voice(self, tts, voice, monkeypatch):
-        calls, generate = [], tts.generate
+        calls, generate = [], biased(tts, end=-30).generate
         monkeypatch.setattr(tts, "generate", lambda **inputs: calls.append(inputs) or generate(**inputs))
         assert [part.text for part in lace_hf.speak(tts, "One. Two. Three.", voice, seed=0)] == [
             "One.",

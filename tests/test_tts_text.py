@@ -32,6 +32,8 @@ def test_text_becomes_ipa_with_its_punctuation():
         ("$1.25 million and $4.00", "1.25 million dollars and 4 dollars"),
         ("So - well—no -- a well-fed one…", "So, well, no, a well-fed one."),
         ("cafe\u0301\u00a0here", "café here"),
+        ("$5M, $10k, $1.5 Million or $0.99", "5 million dollars, 10 thousand dollars, 1.5 million dollars or 99 cents"),
+        ("Mr. Lee at 10:30, **not** .5 of example.com", "Mister Lee at ten thirty, not point five of example dot com"),
         ("1,000", "one thousand"),
         ("a <pad> b", "a pad b"),
     ],

@@ -34,6 +34,8 @@ def halve(source: str, target: str) -> None:
     weights = {name: tensor.half() for name, tensor in model.state_dict().items() if not name.startswith("codec.")}
     with atomic_folder(target) as folder:
         model.save_pretrained(folder, state_dict=weights)
+        # safetensors makes its file private, and others may use this installation.
+        (folder / "model.safetensors").chmod(0o644)
         if (record := Path(source, "training.json")).exists():
             shutil.copy(record, folder)
 

@@ -12,7 +12,7 @@ from ..atomic import atomic_file, check_free
 from ..bundled import DEFAULT_CODEC, DEMO_CLIP
 from ..codec.files import decode_file, describe_file, encode_file
 from ..codec.loading import load_codec, load_named_codec, model_named_in
-from ..data.audio import AUDIO_SUFFIXES, find_files
+from ..data.audio import AUDIO_SUFFIXES, OUTPUT_SUFFIXES, find_files
 from .folders import convert_all, output_paths
 from .options import Action, add_codec_options, add_device, add_force, add_model, codec_options
 
@@ -48,7 +48,7 @@ def decode(parser: ArgumentParser) -> Action:
     parser.add_argument("output", type=Path, help="the audio file, whose suffix chooses the format, or a folder")
     parser.add_argument("--start", type=float, default=0.0, metavar="SECONDS", help="decode from here")
     parser.add_argument("--end", type=float, metavar="SECONDS", help="and up to here")
-    formats = [suffix[1:] for suffix in AUDIO_SUFFIXES]
+    formats = [suffix[1:] for suffix in OUTPUT_SUFFIXES]
     parser.add_argument("--format", choices=formats, help="for the files of a folder (default: wav)")
     parser.add_argument("--model", help="a folder or a Hub id (default: the model that the file names)")
     add_force(parser)
@@ -56,6 +56,8 @@ def decode(parser: ArgumentParser) -> Action:
 
     def run(arguments: Namespace) -> None:
         paths = _paths(arguments, (".lace",), f".{arguments.format or 'wav'}")
+        if paths and arguments.force and arguments.input.resolve() == arguments.output.resolve():
+            raise ValueError("In one folder, --force would replace the recordings with their decoded copies.")
         if arguments.format and not paths:
             raise ValueError("--format is for folders. For one file, the output's suffix chooses the format.")
         given = arguments.model and load_codec(arguments.model).to(arguments.device)

@@ -69,7 +69,7 @@ def speak(parser: ArgumentParser) -> Action:
         text = sys.stdin.buffer.read().decode("utf-8-sig") if arguments.text == "-" else arguments.text
         model = load_tts(arguments.model).to(arguments.device)
         rate = model.config.codec_config.sampling_rate
-        voice = read_mono(MINI_VOICES.get(arguments.voice, arguments.voice), rate) if arguments.voice else None
+        voice = read_mono(MINI_VOICES.get(arguments.voice.lower(), arguments.voice), rate) if arguments.voice else None
         seconds = 0.0
         with atomic_file(arguments.output, arguments.force) as partial, create_audio(partial, rate, 1) as write:
             for part in speaking.speak(model, text, voice, arguments.seed):

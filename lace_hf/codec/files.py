@@ -13,7 +13,7 @@ import torch
 from tqdm.auto import tqdm
 
 from ..atomic import atomic_file
-from ..data.audio import Samples, create_audio, open_audio, resample_stream
+from ..data.audio import AUDIO_SUFFIXES, Samples, create_audio, open_audio, resample_stream
 from ..quantization.bitrate import count_bits
 from ..quantization.options import MAX_FRAMES, Overrides
 from ..segmentation.durations import stack_padded
@@ -41,9 +41,11 @@ def encode_file(
         options: As for `LaceCodecModel.encode`.
     """
     config, chosen = codec.config, codec.config.options(**options)
-    with open_audio(source) as audio, _output(source, target, overwrite) as partial, partial.open("wb") as stream:
+    if Path(target).suffix.lower() in AUDIO_SUFFIXES:
+        raise ValueError(f"{target} is the name of an audio file. End the output in .lace.")
+    with _output(source, target, overwrite) as partial, open_audio(source) as audio, partial.open("wb") as stream:
         if audio.frames == 0:
-            raise ValueError(f"{source} is empty: it holds no samples.")
+            raise ValueError(f"{source} is empty: its header counts no samples.")
         header = Header(
             sampling_rate=audio.samplerate,
             channels=audio.channels,

@@ -6,7 +6,7 @@ import re
 import unicodedata
 from pathlib import Path
 
-_FILE_COLUMN = re.compile(r"\bfile[ _]name\b", re.IGNORECASE)
+_FILE_COLUMN = re.compile(r"(^|[,;\t])[ \"]*file[ _]name[ \"]*($|[,;\t])", re.IGNORECASE)
 
 
 def read_table(table: Path) -> list[tuple[Path, dict[str, str]]]:
@@ -37,8 +37,15 @@ def _rows(table: Path) -> list[tuple[int, list[str]]]:
         first = next((index for index, line in enumerate(lines) if _FILE_COLUMN.search(line)), 0)
         # Where a comma is the decimal mark, spreadsheets separate with semicolons. The header shows which it is.
         delimiter = max(",;\t", key=lines[first].count)
-        reader = csv.reader(io.StringIO("\n".join(lines[first:])), delimiter=delimiter, strict=True)
+        reader = csv.reader(
+            io.StringIO("\n".join(lines[first:])), delimiter=delimiter, skipinitialspace=True, strict=True
+        )
         rows = [(number, [cell.strip() for cell in cells]) for number, cells in enumerate(reader, first + 1)]
-    except (UnicodeDecodeError, csv.Error) as error:
+    except UnicodeDecodeError as error:
         raise ValueError(f"Cannot read {table}: {error}. Save it as CSV in UTF-8.") from error
+    except csv.Error as error:
+        raise ValueError(
+            f"Cannot read {table}, line {first + reader.line_num}: {error}. "
+            "Text with a double quote goes in double quotes, and its own are doubled."
+        ) from error
     return [(number, cells) for number, cells in rows if any(cells)]

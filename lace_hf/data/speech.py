@@ -2,6 +2,7 @@
 
 import glob
 import os
+from collections import Counter
 from pathlib import Path
 from typing import TypeAlias
 
@@ -121,21 +122,30 @@ def _openslr_rows(subset: Path) -> list[_Row]:
 
 
 def _folder_rows(root: Path, split: str | None) -> list[_Row]:
-    folder = (root / (split or "")).resolve()
+    # Links are left as they are: a clip belongs where its link is, wherever that leads.
+    root = root.resolve()
+    folder = Path(os.path.normpath(root / (split or "")))
     if (folder / _TABLE).exists():
         entries = read_table(folder / _TABLE)
     elif (root / _TABLE).exists():
-        entries = [entry for entry in read_table(root.resolve() / _TABLE) if entry[0].resolve().is_relative_to(folder)]
+        entries = [each for each in read_table(root / _TABLE) if Path(os.path.normpath(each[0])).is_relative_to(folder)]
         if not entries:
             raise FileNotFoundError(f"{root / _TABLE} lists no clip in {split}.")
     else:
-        entries = [(path, {}) for path in find_files(folder)]
+        files, tables = find_files(folder), sorted(folder.glob(f"*/{_TABLE}"))
+        entries = [entry for table in tables for entry in read_table(table)]
+        entries += [(path, {}) for path in files if not any(path.is_relative_to(table.parent) for table in tables)]
+    for path, _ in entries:
+        if str(path).encode(errors="replace").decode() != str(path):
+            raise ValueError(f"The name of {str(path)!a} is not UTF-8. Rename it.")
+    names = [Path(os.path.relpath(path, folder)) for path, _ in entries]
+    stems = Counter(name.with_suffix("") for name in set(names))
     return [
         {
             "audio": str(path),
-            "id": entry.get("id") or Path(os.path.relpath(path, folder)).with_suffix("").as_posix(),
+            "id": entry.get("id") or (name if stems[name.with_suffix("")] > 1 else name.with_suffix("")).as_posix(),
             "speaker_id": entry.get("speaker_id") or path.parent.name,
             "text_normalized": entry.get("text_normalized") or entry.get("text") or entry.get("transcription") or "",
         }
-        for path, entry in entries
+        for name, (path, entry) in zip(names, entries, strict=True)
     ]

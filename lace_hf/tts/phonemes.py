@@ -3,41 +3,26 @@
 import functools
 import logging
 import os
-import re
 import threading
-import unicodedata
 from typing import Any
 
 from ..extras import needs_extra
+from .text import normalize
 
 _LIBRARY_VARIABLE = "PHONEMIZER_ESPEAK_LIBRARY"
 # espeak-ng keeps its state in globals, so threads take turns.
 _LOCK = threading.Lock()
 # The marks that pass through to the model, as they shape the speech. espeak-ng reads or skips any others.
 PUNCTUATION = ';:,.!?—…"()¡¿'
-_SAME_MARKS = str.maketrans("“”„«»‘’[]{}…\0", '"""""\'\'()(). ')  # noqa: RUF001 (the curly marks are the point)
-# A dash is typed in many ways and is rare in transcripts, while every model has learned the pause of a comma.
-_DASH = re.compile(r" ?(?:—|--+) ?| [-\u2013] ")
-# espeak-ng reads "$3.50" as "dollar three point five zero".
-_PRICE = re.compile(r"([$£€])(\d+(?:,\d{3})*)(?:((?:\.\d+)? (?:thousand|[mb]illion|trillion))|\.(\d\d)|(\.\d+))?\b")
-_CURRENCIES = {"$": "dollar", "£": "pound", "€": "euro"}
 
 
 def phonemize(text: str, language: str) -> str:
     """The IPA of `text`, with stress marks and punctuation. Text with nothing to say gives no letters."""
-    line = _DASH.sub(", ", " ".join(unicodedata.normalize("NFC", text).translate(_SAME_MARKS).split()))
-    if language.startswith("en"):
-        line = _PRICE.sub(_spoken_price, line)
+    line = normalize(text, language)
     if not line.strip(PUNCTUATION + " "):
         return line
     with _LOCK:
         return " ".join(" ".join(_backend(language).phonemize([line], strip=True)).split())
-
-
-def _spoken_price(price: re.Match[str]) -> str:
-    sign, whole, scale, cents, fraction = price.groups("")
-    amount = whole + scale + fraction
-    return f"{amount} {_CURRENCIES[sign]}{'' if amount == '1' else 's'} {cents.lstrip('0')}".rstrip()
 
 
 @functools.cache

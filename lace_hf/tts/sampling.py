@@ -49,7 +49,15 @@ class Sampling:
             raise ValueError("top_k, repetition_window and the limits on length must not be negative or leave no room.")
 
 
-PAPER_SAMPLING = {"limit_holds": False, "protect_end": False, "repetition_window": 0}
+PAPER_SAMPLING = {
+    "temperature": 1.0,
+    "top_p": 0.8,
+    "guidance_scale": 1.0,
+    "limit_holds": False,
+    "protect_end": False,
+    "protect_timing": False,
+    "repetition_window": 0,
+}
 
 
 def draw(logits: torch.Tensor, sampling: Sampling, generator: torch.Generator | None) -> torch.Tensor:

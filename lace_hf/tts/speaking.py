@@ -12,12 +12,15 @@ from ..data.audio import Samples
 from .modeling_lace_tts import LaceTTSForCausalLM
 from .phonemes import phonemize
 from .processing_lace_tts import REFERENCE_SECONDS
+from .text import TITLES
 
-_SENTENCE_END = re.compile(r"(?:(?<=[.!?…])|(?<=[.!?…][\"”’')]))\s+(?![a-z])|\n\s*\n")  # noqa: RUF001
+_SENTENCE_END = re.compile(r"(?:(?<=[.!?…])|(?<=[.!?…][\"”’')]))\s+(?![a-z])|\n\s*\n|\n(?= *(?:\d+[.)]|[-*•]) )")  # noqa: RUF001
 _CLAUSE_END = re.compile(r"(?<=[,;:—])\s+")
-_ABBREVIATION = re.compile(r"\b(?:Mrs?|Ms|Dr|Prof|St|Jr|Sr|No|vs|[A-Z])\.$")
+# These end in a full stop, but not a sentence: a title, an initial, and the number of an item in a list.
+_ABBREVIATION = re.compile(rf"(?:{TITLES}|\bNo|\b[A-Z]|^\d+)\.$")
 # About twelve seconds of speech. Longer parts than a model was trained on make it lose its place.
 _LONGEST_PART = 200
+_ENOUGH_SECONDS = 1.5
 
 
 class Part(NamedTuple):
@@ -50,9 +53,12 @@ def speak(
     if voice is not None:
         voiced = processor(parts[0], voice, config.codec_config.sampling_rate)
         reference = _as_reference(union_align(model.codec.encode(voiced["reference_values"])), frames)
+    # A first sentence of one word is a poor reference, so a longer one takes its place.
+    longest, enough = 0, _ENOUGH_SECONDS * config.codec_config.sampling_rate
     for index, part in enumerate(tqdm(parts, "Speaking", unit="sentence", delay=2, leave=False)):
         output = model.generate(**inputs[index], **reference, seed=None if seed is None else seed + index, **settings)
-        reference = reference or _as_reference(output, frames)
+        if voice is None and len(output["audio"][0]) > longest and longest < enough:
+            reference, longest = _as_reference(output, frames), len(output["audio"][0])
         yield Part(part, output["audio"][0].cpu().numpy(), output["stop_reasons"][0])
 
 

@@ -51,7 +51,9 @@ class Unfolding:
         spans, previous = self.durations[:, segments.clamp(min=0)], self.codes[..., max(step - 1, 0)]
 
         logits = code_logits.float().clone()
-        logits[:, 1 if step and step_logits.moves is None else 0 :, end] = -torch.inf
+        # Only the first layer ends the speech, and only after a segment. In a tracking model the moves do.
+        may_end = step > 0 and step_logits.moves is None
+        logits[:, int(may_end) :, end] = -torch.inf
         if self.sampling.limit_holds:
             is_spent = (self.held + spans > max_duration) & (self.layers > 0)
             logits.scatter_add_(-1, previous.clamp(max=end)[..., None], torch.where(is_spent, -torch.inf, 0)[..., None])
