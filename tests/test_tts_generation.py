@@ -163,7 +163,7 @@ def test_a_low_temperature_leaves_protected_timing_alone():
 
     assert shares(draw_codes(logits[:, None], recent, cold, None)) == pytest.approx([0.7, 0.3, 0, 0], abs=0.01)
     assert shares(draw_durations(logits, cold, None) - 1) == pytest.approx([0.6, 0.3, 0.1, 0], abs=0.01)
-    assert shares(draw_moves(logits, cold, None)) == pytest.approx([0.6, 0.4, 0, 0], abs=0.01)
+    assert shares(draw_moves(logits, torch.ones(20_000), cold, None)) == pytest.approx([0.6, 0.4, 0, 0], abs=0.01)
 
 
 @pytest.mark.parametrize(("repeats", "escapes"), [(4, 0), (5, 0.1)])

@@ -105,11 +105,17 @@ def draw_codes(
     return codes
 
 
-def draw_moves(logits: torch.Tensor, sampling: Sampling, generator: torch.Generator | None) -> torch.Tensor:
-    """`(..., moves)` logits to `(...)` moves. Whether to stay is not sharpened, as that would change the pace."""
-    if not sampling.do_sample:
-        return logits.argmax(-1)
-    return (1 + draw(logits[..., 1:], sampling, generator)) * ~_happens(logits.softmax(-1)[..., 0], generator)
+def draw_moves(
+    logits: torch.Tensor, stayed: torch.Tensor, sampling: Sampling, generator: torch.Generator | None
+) -> torch.Tensor:
+    """`(batch, moves)` logits to `(batch,)` moves. Whether to stay is not sharpened, as that would change the pace.
+
+    `stayed` is `(batch,)`: the chance of having stayed on the symbol until now. Each further step is likelier to stay
+    than not, so without sampling the stay gets its median length.
+    """
+    chance = logits.softmax(-1)[..., 0]
+    stays = _happens(chance, generator) if sampling.do_sample else stayed * chance > 0.5
+    return (1 + draw(logits[..., 1:], sampling, generator)) * ~stays
 
 
 def _happens(chances: torch.Tensor, generator: torch.Generator | None) -> torch.Tensor:

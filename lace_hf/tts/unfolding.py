@@ -36,6 +36,7 @@ class Unfolding:
         self.codes = max_frames.new_zeros(batch_size, num_layers, self.max_steps)
         self.durations = max_frames.new_zeros(batch_size, self.max_steps)
         self.moves = max_frames.new_zeros(batch_size, self.max_steps)
+        self.stayed = torch.ones_like(max_frames, dtype=torch.float32)
         self.held = max_frames.new_zeros(batch_size, num_layers)
         self.lengths = torch.full_like(max_frames, _UNKNOWN)
         self.was_cut_off = torch.zeros_like(max_frames, dtype=torch.bool)
@@ -62,8 +63,10 @@ class Unfolding:
         is_open, chose_end = self.lengths == _UNKNOWN, codes[:, 0] == end
         if step_logits.moves is not None:
             chose_end = self.moves.sum(-1) >= self.num_places
-            moves = draw_moves(step_logits.moves[:, -1].float(), self.sampling, self.generator)
-            self.moves[:, step] = moves.gather(-1, self.durations[:, step, None] - 1)[:, 0]
+            items = torch.arange(len(codes), device=codes.device)
+            move_logits = step_logits.moves[items, -1, self.durations[:, step] - 1].float()
+            self.moves[:, step] = draw_moves(move_logits, self.stayed, self.sampling, self.generator)
+            self.stayed = torch.where(self.moves[:, step] == 0, self.stayed * move_logits.softmax(-1)[:, 0], 1)
         is_full = (self.durations[:, :step].sum(-1) >= self.max_frames) | (step >= self.sampling.max_new_tokens)
         self.was_cut_off |= is_open & is_full & ~chose_end
         self.lengths = self.lengths.masked_fill(is_open & (is_full | chose_end), step)

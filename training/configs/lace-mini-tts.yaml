@@ -17,8 +17,8 @@ config:
   text_dropout: 0.12
 
 generation:
-  temperature: 0.7
-  guidance_scale: 3.0
+  temperature: 0.5
+  guidance_scale: 2.0
   protect_timing: true
 
 token_options:
