@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from hub_cards import publish
+from lace_hf.bundled import BUNDLED_MODELS
 from lace_hf.cli.main import parse, run
 from training.codec_recipe import CodecRecipe
 from training.recipe import read_recipe
@@ -72,3 +74,10 @@ def test_links_and_named_files_exist(page):
     linked = [page.parent / target for target in re.findall(r"\]\((?!http)([^)#]+)", text)]
     named = [ROOT / name for name in re.findall(r"\b(?:training|hub_cards|tests)/[\w/.-]+\.(?:py|yaml|txt)", text)]
     assert [path for path in linked + named if not path.exists()] == []
+
+
+@pytest.mark.parametrize("name", BUNDLED_MODELS)
+def test_a_bundled_models_card_is_that_of_its_weights_and_results(name, tmp_path):
+    results = sorted((ROOT / "hub_cards/results" / name).glob("*.json"))
+    publish.main([name, "--results", *map(str, results), "--dry-run", str(tmp_path / "dry")])
+    assert (tmp_path / "dry/README.md").read_bytes() == (ROOT / f"hub_cards/cards/{name}.md").read_bytes()
