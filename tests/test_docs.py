@@ -61,7 +61,7 @@ def test_commands(page, tiny, wav, tmp_path, monkeypatch):
         if program in ("python", "accelerate"):
             check_script(arguments)
         elif program == "lace" and re.search(r"descript/|espnet/|mythicinfinity/|runs/|wer|DEV", line):
-            parse(arguments)
+            parse(["cpu" if word == "cuda" else word for word in arguments])
         elif program == "lace":
             run(arguments)
         else:
