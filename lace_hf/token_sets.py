@@ -139,7 +139,8 @@ def _audio_checksum(clips: datasets.Dataset, unreadable: list[tuple[str, str]]) 
     """Changes with the size or the time of any audio file that could be read."""
     if clips[0]["audio"]["bytes"] is not None:
         return b""
-    stats = [Path(clip["audio"]["path"]).stat() for clip in clips if clip["id"] not in dict(unreadable)]
+    left_out = {name for name, _ in unreadable}
+    stats = [Path(clip["audio"]["path"]).stat() for clip in clips if clip["id"] not in left_out]
     return b"%d" % zlib.crc32(json.dumps([(stat.st_size, int(stat.st_mtime)) for stat in stats]).encode())
 
 

@@ -100,8 +100,8 @@ def piper_reader(voice: str) -> Reader:
     try:
         import onnxruntime
         from piper import PiperConfig, PiperVoice, SynthesisConfig
-    except ImportError as error:
-        raise ImportError("This script needs Piper: pip install piper-tts") from error
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError("This script needs Piper: pip install piper-tts") from error
     with hub_errors(REPOSITORY):
         model, config = (hf_hub_download(REPOSITORY, VOICES[voice] + suffix) for suffix in ("", ".json"))
     # onnxruntime reads no thread count from the environment, and would starve a training run beside it.
