@@ -13,14 +13,14 @@ import torch
 from ai_edge_litert.interpreter import Interpreter
 
 import lace_hf
-from lace_hf.data.audio import Samples
+from lace_hf.audio import Samples
 from lace_hf.evaluation.corpus import Corpus
+from lace_hf.evaluation.report import results_table
 from lace_hf.evaluation.runner import Evaluator
-from lace_hf.evaluation.scorers import Judges, Ratio
-from lace_hf.evaluation.systems import Clip, Opus, Rendition, System
+from lace_hf.evaluation.scorers import MetricModels, Ratio
+from lace_hf.evaluation.systems import Clip, Opus, System, SystemOutput
 from lace_hf.quantization.bitrate import count_bits
 from lace_hf.quantization.options import Overrides
-from lace_hf.report import results_table
 
 RATE, HOP, LAYERS, SIZE = 16_000, 320, 46, 16
 
@@ -71,12 +71,12 @@ class LaceOnLyra:
     def describe(self) -> dict[str, Any]:
         return {"kind": "lyra", "options": self.options}
 
-    def __call__(self, clip: Clip) -> Rendition:
+    def __call__(self, clip: Clip) -> SystemOutput:
         latents = self.lyra.encode(clip)
         out = lace_hf.quantize(latents, self.lyra.codebooks, **self.options)
         bits = count_bits(out.durations, SIZE, 4, self.options.get("layerwise") is not False)
         audio = self.lyra.decode(out.quantized)[: len(clip.audio)]
-        return Rendition([("", audio)], {"bitrate": Ratio(bits, latents.shape[1] * HOP / RATE)})
+        return SystemOutput([("", audio)], {"bitrate": Ratio(bits, latents.shape[1] * HOP / RATE)})
 
 
 def systems(lyra: Lyra, corpus: Corpus, rate: float) -> dict[str, System]:
@@ -100,7 +100,7 @@ if __name__ == "__main__":
     parser.add_argument("--limit", type=int, help="take this many clips, spread evenly")
     parser.add_argument("--rates", type=float, nargs="+", default=[0.5], help="compression rates, up to 0.66")
     arguments = parser.parse_args()
-    evaluator = Evaluator(Corpus(arguments.data, limit=arguments.limit), ["pesq", "stoi"], Judges())
+    evaluator = Evaluator(Corpus(arguments.data, limit=arguments.limit), ["pesq", "stoi"], MetricModels())
     model = Lyra(arguments.weights)
     rows = {
         f"{name} ({rate:g})": evaluator.run(system, label=name)

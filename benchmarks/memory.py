@@ -16,10 +16,10 @@ import numpy as np
 import torch
 
 import lace_hf
-from lace_hf.bundled import DEFAULT_CODEC, DEMO_CLIP
-from lace_hf.data.audio import create_audio, read_mono
-from lace_hf.report import markdown_table
+from lace_hf.audio import create_audio, read_mono
+from lace_hf.hub.bundled import DEFAULT_CODEC, DEMO_CLIP
 from lace_hf.segmentation import SEGMENTERS
+from lace_hf.utils.markdown import markdown_table
 
 from .timing import hardware
 

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 
 import lace_hf
-from lace_hf.bundled import DEFAULT_CODEC
-from lace_hf.data.audio import Samples
+from lace_hf.audio import Samples
 from lace_hf.evaluation.corpus import Corpus
-from lace_hf.evaluation.scorers import SCORERS, Judges, Pair
-from lace_hf.report import markdown_table
+from lace_hf.evaluation.scorers import SCORERS, MetricModels, Pair
+from lace_hf.hub.bundled import DEFAULT_CODEC
+from lace_hf.utils.markdown import markdown_table
 
 # One pass has a limit on its length.
 STRETCH_SECONDS = 300
@@ -25,7 +25,7 @@ def jumps(audio: Samples, edges: Iterable[int], reach: int) -> np.ndarray:
 def seams(data: str, model: str, window_seconds: float | None, around: float) -> str:
     windowed, whole = lace_hf.load_codec(model), lace_hf.load_codec(model)
     windowed.config.window_seconds, whole.config.window_seconds = window_seconds or whole.config.window_seconds, None
-    config, pesq = windowed.config, SCORERS["pesq"](Judges())
+    config, pesq = windowed.config, SCORERS["pesq"](MetricModels())
     rate, window = config.sampling_rate, (config.window_frames or 0) * config.hop_length
     speech, reach = np.concatenate([clip.audio for clip in Corpus(data).clips(rate)]), round(around * rate)
     scores: dict[str, list[float]] = {"windows": [], "one pass": []}

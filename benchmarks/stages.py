@@ -7,12 +7,12 @@ import numpy as np
 import torch
 
 import lace_hf
+from lace_hf.audio import read_mono
 from lace_hf.backbones.phase import rebuild_waveform
 from lace_hf.backbones.spectral import SpectralBackbone
-from lace_hf.bundled import DEFAULT_CODEC, DEMO_CLIP
-from lace_hf.data.audio import read_mono
+from lace_hf.hub.bundled import DEFAULT_CODEC, DEMO_CLIP
 from lace_hf.quantization.residual import quantize_layers
-from lace_hf.report import markdown_table
+from lace_hf.utils.markdown import markdown_table
 
 from .timing import hardware, race
 

@@ -12,8 +12,8 @@ import torch
 from transformers import CompileConfig
 
 import lace_hf
-from lace_hf.report import markdown_table
 from lace_hf.tts.steps import Logits
+from lace_hf.utils.markdown import markdown_table
 
 from .timing import hardware, race
 

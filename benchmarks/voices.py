@@ -5,9 +5,9 @@ import argparse
 import numpy as np
 
 import lace_hf
-from lace_hf.data.audio import Samples, read_mono
+from lace_hf.audio import Samples, read_mono
 from lace_hf.data.speech import load_speech
-from lace_hf.report import markdown_table
+from lace_hf.utils.markdown import markdown_table
 
 RATE = 24_000
 _WINDOW = 1200

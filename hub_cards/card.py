@@ -8,10 +8,11 @@ from typing import Any
 from huggingface_hub import EvalResult, ModelCard, ModelCardData
 
 from lace_hf import LaceCodecModel, LaceTTSForCausalLM
-from lace_hf.bundled import BUNDLED_CODECS, DEFAULT_CODEC, DEFAULT_TTS
 from lace_hf.codec.fingerprint import weights_digest
+from lace_hf.evaluation.report import COLUMNS, describe_data, results_table
+from lace_hf.hub.bundled import BUNDLED_CODECS, DEFAULT_CODEC, DEFAULT_TTS
 from lace_hf.quantization.options import Options
-from lace_hf.report import COLUMNS, describe_data, escape, results_table
+from lace_hf.utils.markdown import escape
 
 Model = LaceCodecModel | LaceTTSForCausalLM
 

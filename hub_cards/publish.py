@@ -18,11 +18,11 @@ from huggingface_hub import HfApi, get_token
 from huggingface_hub.utils import validate_repo_id
 
 from hub_cards.card import codec_of, read_results, write_card
-from lace_hf.atomic import atomic_folder
-from lace_hf.bundled import BUNDLED_MODELS
-from lace_hf.cli.errors import one_line_errors
-from lace_hf.hub import hub_errors
+from lace_hf.hub.bundled import BUNDLED_MODELS
+from lace_hf.hub.errors import hub_errors
 from lace_hf.tts.loading import load_model
+from lace_hf.utils.atomic import atomic_folder
+from lace_hf.utils.errors import one_line_errors
 
 _NOTES = Path(__file__).parent / "notes"
 

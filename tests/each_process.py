@@ -3,10 +3,10 @@
 import torch
 
 from lace_hf.quantization.codebooks import EuclideanCodebook
-from training.codec_recipe import CodecRecipe
-from training.codec_task import CodecTask
-from training.loop import train
-from training.recipe import parse_recipe
+from training.codec.recipe import CodecRecipe
+from training.codec.task import CodecTask
+from training.loop.recipe import parse_recipe
+from training.loop.trainer import train
 
 
 def learn_once(rows):

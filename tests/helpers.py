@@ -10,7 +10,7 @@ import soundfile
 import torch
 
 from lace_hf import LaceCodecConfig, LaceCodecModel, LaceTTSForCausalLM
-from lace_hf.bundled import DEMO_CLIP
+from lace_hf.hub.bundled import DEMO_CLIP
 
 ROOT = Path(__file__).parents[1]
 HOP = 320

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lace_hf.codec.bitpacking import pack, packed_size, unpack
-from lace_hf.codec.container import Block, Header, LaceFileError, LaceReader, pack_block, pack_header
+from lace_hf.format.bitpacking import pack, packed_size, unpack
+from lace_hf.format.container import Block, Header, LaceFileError, LaceReader, pack_block, pack_header
 
 HEADER = Header(24_000, 1, 2500, 24_000, 320, 1024, 2, 4, True, 5, "00112233445566778899aabb", "lace-mini")
 BLOCKS = [

@@ -8,7 +8,7 @@ from transformers import AutoModel, DacModel, EncodecConfig, EncodecModel
 import lace_hf
 from lace_hf import LaceCodecConfig, LaceCodecModel
 from lace_hf.cli.main import run
-from lace_hf.conversion import Source
+from lace_hf.hub.source import Source
 
 from .helpers import speech
 from .published import (
@@ -189,7 +189,7 @@ def test_real_weights(name):
     elif name in ESPNET_CODECS:
         assert_same_at_rate_one(codec, real_espnet_generator(source), share=0.95)
     stoi = pytest.importorskip("pystoi").stoi
-    clip = torch.from_numpy(lace_hf.data.audio.read_mono(lace_hf.bundled.DEMO_CLIP, codec.config.sampling_rate))
+    clip = torch.from_numpy(lace_hf.audio.read_mono(lace_hf.hub.bundled.DEMO_CLIP, codec.config.sampling_rate))
     assert stoi(clip.numpy(), codec(clip[None, None]).audio_values[0, 0].numpy(), codec.config.sampling_rate) > 0.7
 
 

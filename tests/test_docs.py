@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 
 from hub_cards import publish
-from lace_hf.bundled import BUNDLED_MODELS
 from lace_hf.cli.main import parse, run
-from training.codec_recipe import CodecRecipe
-from training.recipe import read_recipe
-from training.tts_task import TTSRecipe
+from lace_hf.hub.bundled import BUNDLED_MODELS
+from training.codec.recipe import CodecRecipe
+from training.loop.recipe import read_recipe
+from training.tts.task import TTSRecipe
 
 from .helpers import ROOT
 

@@ -11,10 +11,10 @@ from lace_hf import evaluation
 from lace_hf.cli.main import run
 from lace_hf.evaluation import synthesis
 from lace_hf.evaluation.corpus import Corpus
+from lace_hf.evaluation.report import results_table
 from lace_hf.evaluation.runner import Evaluator, summarise
-from lace_hf.evaluation.scorers import Judges, Pair, Ratio, Unavailable, WordErrors, score_stoi, word_errors
+from lace_hf.evaluation.scorers import MetricModels, Pair, Ratio, Unavailable, WordErrors, score_stoi, word_errors
 from lace_hf.evaluation.systems import Codec, Opus
-from lace_hf.report import results_table
 
 from .helpers import speech
 
@@ -144,7 +144,7 @@ def test_a_run_resumes_and_never_mixes_setups(tiny, data, tmp_path):
             coded.append(clip.id)
             return super().__call__(clip)
 
-    evaluator, output = Evaluator(Corpus(data), ["stoi"], Judges()), tmp_path / "out.json"
+    evaluator, output = Evaluator(Corpus(data), ["stoi"], MetricModels()), tmp_path / "out.json"
     expected = evaluator.run(Counted(tiny, {}), output)["metrics"]["stoi"]
     journal = tmp_path / "out.clips.jsonl"
     journal.write_text(journal.read_text()[:-20])
@@ -206,25 +206,25 @@ def test_plot(lace, tmp_path, samples):
 class TestSynthesis:
     @pytest.fixture(autouse=True)
     def _a_whisper_that_likes_short_clips(self, monkeypatch):
-        monkeypatch.setattr(WordErrors, "__init__", lambda self, judges: None)
+        monkeypatch.setattr(WordErrors, "__init__", lambda self, models: None)
         monkeypatch.setattr(WordErrors, "__call__", lambda self, pair: Ratio(len(pair.audio)))
 
     def test_the_best_candidate_is_scored_beside_the_single_sample_mean(self, tts, data):
         corpus = Corpus(data)
         speaker, clips = synthesis.Speaker(tts, corpus, candidates=5), list(corpus.clips(24_000))
-        rendition = speaker(clips[0])
-        lengths = [len(audio) for _, audio in rendition.audio]
-        assert [prefix for prefix, _ in rendition.audio] == ["", *["single_"] * 5]
+        output = speaker(clips[0])
+        lengths = [len(audio) for _, audio in output.audio]
+        assert [prefix for prefix, _ in output.audio] == ["", *["single_"] * 5]
         assert lengths[0] == min(lengths[1:]) < max(lengths)
-        assert np.array_equal(rendition.reference, clips[1].audio)
-        results = Evaluator(corpus, ["wer"], Judges()).run(speaker)
+        assert np.array_equal(output.reference, clips[1].audio)
+        results = Evaluator(corpus, ["wer"], MetricModels()).run(speaker)
         assert results["metrics"]["wer"]["value"] < results["metrics"]["single_wer"]["value"]
         assert results["metrics"]["wer"]["failed"] == {"The reference clip is silent.": 1}
         assert "WER (%), one sample" in results_table({"tiny": results})
 
     def test_a_text_that_cannot_rank_its_candidates_takes_the_first(self, tts, data, monkeypatch):
         monkeypatch.undo()
-        monkeypatch.setattr(WordErrors, "__init__", lambda self, judges: None)
+        monkeypatch.setattr(WordErrors, "__init__", lambda self, models: None)
         clip = next(Corpus(data).clips(24_000))._replace(text="[Illustration.]")
         (_, best), (_, first), _ = synthesis.Speaker(tts, Corpus(data), candidates=2)(clip).audio
         assert best is first

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lace_hf import decode_file, describe_file, encode_file
-from lace_hf.data.audio import create_audio, resample_stream, resampled_length
+from lace_hf.audio import create_audio, resample_stream, resampled_length
 
 from .helpers import speech, tiny_codec
 

@@ -11,7 +11,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from lace_hf.codec.container import Block, LaceFileError, LaceReader, pack_block, pack_header
+from lace_hf.format.container import Block, LaceFileError, LaceReader, pack_block, pack_header
 
 from .test_container import HEADER, file_of
 

@@ -9,13 +9,13 @@ from transformers import AutoModelForCausalLM, pipeline
 
 import lace_hf
 from benchmarks.voices import pitch
+from lace_hf.audio import read_mono
 from lace_hf.cli.main import run
 from lace_hf.codec.fingerprint import weights_digest
-from lace_hf.data.audio import read_mono
-from lace_hf.evaluation.scorers import Judges, Pair, Unavailable, WordErrors
+from lace_hf.evaluation.scorers import MetricModels, Pair, Unavailable, WordErrors
 from lace_hf.tts.sampling import Sampling
-from training.recipe import read_recipe
-from training.tts_task import TTSRecipe
+from training.loop.recipe import read_recipe
+from training.tts.task import TTSRecipe
 
 from .helpers import ROOT
 
@@ -64,7 +64,7 @@ def test_the_pipeline_speaks():
 @pytest.mark.real_weights
 def test_whisper_understands_it(voice):
     try:
-        errors = WordErrors(Judges(asr_model="openai/whisper-tiny"))
+        errors = WordErrors(MetricModels(asr_model="openai/whisper-tiny"))
     except Unavailable as error:
         pytest.skip(str(error))
     (part,) = lace_hf.speak(voice, f"{TEXTS[0][:-1]}, and {TEXTS[1].lower()}", seed=0)

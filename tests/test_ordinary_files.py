@@ -7,7 +7,7 @@ import soxr
 from pystoi import stoi
 
 from lace_hf import decode_file, encode_file
-from lace_hf.data.audio import read_mono
+from lace_hf.audio import read_mono
 
 from .helpers import speech
 

@@ -10,7 +10,7 @@ import torch
 
 from lace_hf import decode_file, encode_file
 from lace_hf.cli.main import run
-from lace_hf.codec.container import LaceFileError
+from lace_hf.format.container import LaceFileError
 
 from .helpers import speech, tiny_codec
 

@@ -16,8 +16,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModel, AutoProcessor
 
 import lace_hf
-from lace_hf.codec.container import LaceReader
-from lace_hf.token_sets import read_tokens, write_tokens
+from lace_hf.data.token_sets import read_tokens, write_tokens
+from lace_hf.format.container import LaceReader
 
 from .helpers import ROOT, SMALL_MODEL, TINY, speech, tiny_codec, tiny_tts
 

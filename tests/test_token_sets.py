@@ -8,8 +8,8 @@ import soundfile
 import torch
 
 import lace_hf
-from lace_hf.data.audio import read_mono
-from lace_hf.token_sets import read_tokens
+from lace_hf.audio import read_mono
+from lace_hf.data.token_sets import read_tokens
 
 from .corpora import TEXTS, tokenize
 from .helpers import speech

@@ -8,12 +8,12 @@ from safetensors.torch import load_file
 from transformers import AutoModel
 
 from lace_hf import load_codec
-from lace_hf.paper import TABLE_1_ROWS
-from training.codec_recipe import CodecRecipe
-from training.codec_task import CodecTask
-from training.loop import train
-from training.optimizers import learning_rate
-from training.recipe import read_recipe
+from lace_hf.quantization.paper import TABLE_1_ROWS
+from training.codec.recipe import CodecRecipe
+from training.codec.task import CodecTask
+from training.loop.optimizers import learning_rate
+from training.loop.recipe import read_recipe
+from training.loop.trainer import train
 
 from .each_process import learn_once
 from .helpers import ROOT, TINY, tiny_codec

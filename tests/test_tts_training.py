@@ -8,12 +8,12 @@ import torch
 import lace_hf
 from lace_hf.cli.main import run
 from lace_hf.codec.fingerprint import weights_digest
-from lace_hf.token_sets import read_tokens
-from training.aligner import Aligner
+from lace_hf.data.token_sets import read_tokens
 from training.halve import halve
-from training.optimizers import learning_rate
-from training.recipe import read_recipe
-from training.tts_task import TTSRecipe, TTSTask
+from training.loop.optimizers import learning_rate
+from training.loop.recipe import read_recipe
+from training.tts.aligner import Aligner
+from training.tts.task import TTSRecipe, TTSTask
 
 from .corpora import TEXTS, tokenize
 from .helpers import ROOT, tiny_codec

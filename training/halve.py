@@ -10,11 +10,11 @@ import shutil
 from pathlib import Path
 
 from lace_hf import LaceCodecModel, load_codec
-from lace_hf.atomic import atomic_folder
-from lace_hf.bundled import BUNDLED_CODECS
-from lace_hf.cli.errors import one_line_errors
 from lace_hf.codec.fingerprint import weights_digest
+from lace_hf.hub.bundled import BUNDLED_CODECS
 from lace_hf.tts.loading import load_model
+from lace_hf.utils.atomic import atomic_folder
+from lace_hf.utils.errors import one_line_errors
 
 
 def halve(source: str, target: str) -> None:

@@ -21,10 +21,10 @@ import soundfile
 from huggingface_hub import hf_hub_download
 from tqdm.auto import tqdm
 
-from lace_hf.atomic import atomic_file
-from lace_hf.cli.errors import one_line_errors
-from lace_hf.data.audio import Samples
-from lace_hf.hub import hub_errors
+from lace_hf.audio import Samples
+from lace_hf.hub.errors import hub_errors
+from lace_hf.utils.atomic import atomic_file
+from lace_hf.utils.errors import one_line_errors
 
 REPOSITORY = "rhasspy/piper-voices"
 # Each was trained on public-domain recordings.

@@ -10,16 +10,16 @@ if not __package__:
     # Run as a file, this sees its own folder but not the `training` package that the folder is.
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
-from lace_hf.cli.errors import one_line_errors
-from lace_hf.extras import needs_extra
+from lace_hf.utils.errors import one_line_errors
+from lace_hf.utils.extras import needs_extra
 
 
 def main() -> None:
     with needs_extra("train"):
-        from training.codec_recipe import CodecRecipe
-        from training.codec_task import CodecTask
-        from training.loop import train
-        from training.recipe import parse_recipe
+        from training.codec.recipe import CodecRecipe
+        from training.codec.task import CodecTask
+        from training.loop.recipe import parse_recipe
+        from training.loop.trainer import train
 
     recipe = parse_recipe(CodecRecipe, __doc__)
     train(recipe, lambda: CodecTask(recipe))

@@ -10,15 +10,15 @@ if not __package__:
     # Run as a file, this sees its own folder but not the `training` package that the folder is.
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
-from lace_hf.cli.errors import one_line_errors
-from lace_hf.extras import needs_extra
+from lace_hf.utils.errors import one_line_errors
+from lace_hf.utils.extras import needs_extra
 
 
 def main() -> None:
     with needs_extra("train"):
-        from training.loop import train
-        from training.recipe import parse_recipe
-        from training.tts_task import TTSRecipe, TTSTask
+        from training.loop.recipe import parse_recipe
+        from training.loop.trainer import train
+        from training.tts.task import TTSRecipe, TTSTask
 
     recipe = parse_recipe(TTSRecipe, __doc__)
     train(recipe, lambda: TTSTask(recipe))

@@ -8,11 +8,11 @@ from typing import Any
 
 import soundfile
 
-from ..atomic import atomic_file, check_free
-from ..bundled import DEFAULT_CODEC, DEMO_CLIP
-from ..codec.files import decode_file, describe_file, encode_file
-from ..codec.loading import load_codec, load_named_codec, model_named_in
-from ..data.audio import AUDIO_SUFFIXES, OUTPUT_SUFFIXES, find_files
+from ..audio import AUDIO_SUFFIXES, OUTPUT_SUFFIXES, find_files
+from ..codec.loading import load_codec, load_named_codec
+from ..files.coding import decode_file, describe_file, encode_file, model_named_in
+from ..hub.bundled import DEFAULT_CODEC, DEMO_CLIP
+from ..utils.atomic import atomic_file, check_free
 from .folders import convert_all, output_paths
 from .options import Action, add_codec_options, add_device, add_force, add_model, codec_options
 

@@ -3,8 +3,8 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from ..atomic import atomic_folder
 from ..codec.modeling_lace_codec import LaceCodecModel
+from ..utils.atomic import atomic_folder
 from .options import Action, add_codec_options, codec_options
 
 

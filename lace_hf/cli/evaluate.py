@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..codec.modeling_lace_codec import LaceCodecModel
-from ..extras import needs_extra
-from ..names import check_names
-from ..report import results_table
+from ..evaluation.report import results_table
 from ..tts.loading import load_model
 from ..tts.modeling_lace_tts import LaceTTSForCausalLM
+from ..utils.extras import needs_extra
+from ..utils.names import check_names
 from .options import Action, add_codec_options, add_device, add_force, add_model, codec_options
 
 if TYPE_CHECKING:
@@ -71,14 +71,14 @@ def evaluator_of(arguments: Namespace, corpus: "Corpus", for_tts: bool) -> "Eval
     """Load the scorers that the flags name."""
     from ..evaluation import synthesis
     from ..evaluation.runner import Evaluator
-    from ..evaluation.scorers import SCORERS, Judges
+    from ..evaluation.scorers import SCORERS, MetricModels
 
     possible = list(synthesis.METRICS if for_tts else SCORERS)
     metrics = [name.strip() for name in arguments.metrics.split(",")] if arguments.metrics else possible
     check_names(metrics, possible, "TTS metric" if for_tts else "metric")
     models = {name: value for name in ("asr_model", "speaker_model") if (value := getattr(arguments, name))}
-    judges = Judges(**models, trust_remote_code=arguments.trust_remote_code, device=str(arguments.device))
-    return Evaluator(corpus, metrics, judges)
+    metric_models = MetricModels(**models, trust_remote_code=arguments.trust_remote_code, device=str(arguments.device))
+    return Evaluator(corpus, metrics, metric_models)
 
 
 def speaker_of(model: LaceTTSForCausalLM, corpus: "Corpus", arguments: Namespace) -> "System":

@@ -8,9 +8,9 @@ import sys
 from transformers.utils import logging
 
 from .. import __version__
+from ..utils.errors import one_line_errors
 from .codec import decode, demo, encode, info
 from .convert import convert
-from .errors import one_line_errors
 from .evaluate import evaluate
 from .plot import plot
 from .reproduce import reproduce

@@ -7,8 +7,8 @@ from typing import cast
 
 import torch
 
-from ..bundled import DEFAULT_CODEC
 from ..codec.configuration_lace_codec import LaceCodecConfig
+from ..hub.bundled import DEFAULT_CODEC
 from ..quantization.options import Options, Overrides
 from ..segmentation import SEGMENTERS
 

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import torch
 
-from ..atomic import check_free
+from ..audio import open_audio, read_mono
 from ..codec.loading import load_codec
-from ..data.audio import open_audio, read_mono
-from ..extras import needs_extra
+from ..utils.atomic import check_free
+from ..utils.extras import needs_extra
 from .options import Action, add_codec_options, add_force, add_model, codec_options
 
 _LONGEST_SECONDS = 120

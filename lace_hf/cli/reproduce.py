@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from ..atomic import atomic_file, check_free
 from ..codec.loading import load_codec
-from ..extras import needs_extra
-from ..report import results_table
+from ..evaluation.report import results_table
 from ..tts.loading import load_tts
+from ..utils.atomic import atomic_file, check_free
+from ..utils.extras import needs_extra
 from .evaluate import add_evaluation, corpus_of, evaluator_of, speaker_of
 from .options import Action
 

@@ -4,12 +4,12 @@ import sys
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from pathlib import Path
 
-from ..atomic import atomic_file, check_free
-from ..bundled import DEFAULT_TTS, MINI_VOICES
+from ..audio import create_audio, read_mono
 from ..codec.loading import load_codec
-from ..data.audio import create_audio, read_mono
+from ..hub.bundled import DEFAULT_TTS, MINI_VOICES
 from ..tts import speaking
 from ..tts.loading import load_tts
+from ..utils.atomic import atomic_file, check_free
 from .options import Action, add_codec_options, add_device, add_force, add_model, codec_options
 
 # The paper's best setting for TTS. With no anchor, the union of the layers' boundaries is nearly every frame.
@@ -29,7 +29,7 @@ def tokenize(parser: ArgumentParser) -> Action:
     add_codec_options(parser)
 
     def run(arguments: Namespace) -> None:
-        from ..token_sets import processes, write_tokens
+        from ..data.token_sets import processes, write_tokens
 
         state = processes()
         codec = load_codec(arguments.model).to(state.device if state.num_processes > 1 else arguments.device)

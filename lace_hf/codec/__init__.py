@@ -1,1 +1,1 @@
-"""The codec as a transformers model, and the .lace file format."""
+"""The codec as a transformers model."""

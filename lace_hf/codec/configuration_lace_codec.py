@@ -10,12 +10,12 @@ from typing import Any, Unpack
 from huggingface_hub.dataclasses import strict
 from transformers import PreTrainedConfig
 
-from .. import paper
-from ..auto_map import InstalledCode, auto_map, write_loader
 from ..backbones import BACKBONES, Geometry
-from ..names import check_names
+from ..hub.auto_map import InstalledCode, auto_map, write_loader
+from ..quantization import paper
 from ..quantization.bitrate import bit_width, choose_rate_and_depth
 from ..quantization.options import MAX_FRAMES, Options, Overrides
+from ..utils.names import check_names
 from .feature_extraction_lace import LaceFeatureExtractor
 
 _AUTO_CLASSES = {

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from transformers import BatchFeature, SequenceFeatureExtractor, TensorType
 
-from ..auto_map import InstalledCode, auto_map
+from ..hub.auto_map import InstalledCode, auto_map
 
 
 class LaceFeatureExtractor(InstalledCode, SequenceFeatureExtractor):

@@ -3,11 +3,10 @@
 import os
 from pathlib import Path
 
-from ..bundled import BUNDLED_CODECS
-from ..conversion import Source
-from ..conversion.in_transformers import load_strictly, own_config
+from ..hub.bundled import BUNDLED_CODECS
+from ..hub.loading import load_strictly, own_config
+from ..hub.source import Source
 from .configuration_lace_codec import LaceCodecConfig
-from .container import LaceReader
 from .modeling_lace_codec import LaceCodecModel
 
 
@@ -17,15 +16,6 @@ def load_codec(name: str | os.PathLike[str]) -> LaceCodecModel:
     A published codec that `LaceCodecModel.from_backbone` takes is converted on the way.
     """
     return _load(_bundled(str(name)) or Source.named(name))
-
-
-def model_named_in(path: str | os.PathLike[str]) -> str:
-    """The name of the model in the header of a .lace file."""
-    with Path(path).open("rb") as stream:
-        name = LaceReader(stream, path).header.model
-    if not name:
-        raise ValueError(f"{path} was made with a local model. Name its folder with --model (in Python, pass codec).")
-    return name
 
 
 def load_named_codec(name: str) -> LaceCodecModel:

@@ -9,13 +9,15 @@ import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional as F
-from transformers import DacModel, EncodecModel, PreTrainedModel, initialization
+from transformers import PreTrainedModel, initialization
 from transformers.utils import ModelOutput
 
-from ..auto_map import InstalledCode
 from ..backbones import BACKBONES
-from ..bundled import BUNDLED_CODECS
-from ..conversion import Source, convert
+from ..conversion import convert
+from ..hub.auto_map import InstalledCode
+from ..hub.bundled import BUNDLED_CODECS
+from ..hub.origin import origin_of
+from ..hub.source import Source
 from ..quantization.bitrate import count_bits
 from ..quantization.codebooks import Codebook, EuclideanCodebook
 from ..quantization.options import MAX_FRAMES, Options, Overrides
@@ -24,7 +26,6 @@ from ..quantization.residual import Draw, Quantized, quantize_layers
 from ..segmentation.durations import expand, stack_padded
 from .configuration_lace_codec import LaceCodecConfig
 from .fingerprint import digest, digests_in_every_dtype
-from .origin import origin_of
 from .tokens import LaceTokens, check_tokens, concatenate
 from .windows import Window, cut_windows, join_windows
 
@@ -104,7 +105,7 @@ class LaceCodecModel(InstalledCode, PreTrainedModel):
 
     @classmethod
     def from_backbone(
-        cls, source: str | os.PathLike[str] | Source | DacModel | EncodecModel, **config_fields: Any
+        cls, source: str | os.PathLike[str] | Source | PreTrainedModel, **config_fields: Any
     ) -> "LaceCodecModel":
         """Put LACE on a published codec. The result is in eval mode, and works without fine-tuning.
 
@@ -166,7 +167,7 @@ class LaceCodecModel(InstalledCode, PreTrainedModel):
                 f"audio_lengths {lengths.tolist()} do not fit durations of {frames.tolist()} frames of {hop} samples."
             )
         clips = [
-            torch.cat(list(self.decode_stream([expand(codes.long(), steps.long())[None]])), -1)[:, :length]
+            torch.cat(list(self.decode_windows([expand(codes.long(), steps.long())[None]])), -1)[:, :length]
             for codes, steps, length in zip(audio_codes, durations, lengths.tolist(), strict=True)
         ]
         return LaceDecoderOutput(audio_values=stack_padded(clips), audio_lengths=lengths.to(self.device))
@@ -224,13 +225,13 @@ class LaceCodecModel(InstalledCode, PreTrainedModel):
         return [latents for clip in clips for (latents,) in self._latent_stream([clip[None]])]
 
     @torch.no_grad()
-    def encode_stream(self, chunks: Iterable[torch.Tensor], options: Options) -> Iterator[list[Quantized]]:
+    def encode_windows(self, chunks: Iterable[torch.Tensor], options: Options) -> Iterator[list[Quantized]]:
         """Quantize audio that arrives as `(channels, samples)` chunks. Each window yields a result per channel."""
         for channels in self._latent_stream(chunks):
             yield [quantize_layers(latents, np.array([len(latents)]), self.codebooks, options) for latents in channels]
 
     @torch.no_grad()
-    def decode_stream(self, chunks: Iterable[torch.Tensor], lead: int = 0) -> Iterator[torch.Tensor]:
+    def decode_windows(self, chunks: Iterable[torch.Tensor], lead: int = 0) -> Iterator[torch.Tensor]:
         """Decode codes that arrive as `(channels, layers, frames)` chunks. Each window yields `(channels, samples)`.
 
         The first `lead` frames, at most the config's `context_frames`, are only context and yield no audio.

@@ -1,23 +1,44 @@
 """Published codecs to the config and weights of a `LaceCodecModel`."""
 
-from transformers import DacModel, EncodecModel
+from ..hub.source import Source
+from .dac import DAC
+from .encodec import ENCODEC
+from .espnet import ESPNET
+from .reader import Converted, Reader, UnsupportedCodec
 
-from .espnet import convert_espnet
-from .in_transformers import convert_model, load_model
-from .source import SUPPORTED, Converted, Source
+READERS: dict[str, Reader] = {"dac": DAC, "encodec": ENCODEC, "espnet": ESPNET}
+"""By the `model_type` in a checkpoint's config.json. ESPnet's have a meta.yaml in its place."""
 
-__all__ = ["Converted", "Source", "convert"]
+__all__ = ["READERS", "Converted", "Reader", "convert"]
 
 
-def convert(source: Source | DacModel | EncodecModel) -> Converted:
-    """Read any supported codec. Any other is refused with the list of those that are."""
-    if not isinstance(source, Source):
-        return convert_model(source)
+def convert(codec: object) -> Converted:
+    """Read a `Source` or a live model. Any that is not supported is refused with the list of those that are."""
+    try:
+        return _read(codec) if isinstance(codec, Source) else _convert_model(codec)
+    except UnsupportedCodec as error:
+        supported = "; ".join(reader.description for reader in READERS.values())
+        raise ValueError(f"{error} The supported codecs are {supported}.") from None
+
+
+def _read(source: Source) -> Converted:
     if source.has("config.json"):
-        converted = convert_model(load_model(source))
+        kind = str(source.settings("config.json").get("model_type"))
     elif source.has("meta.yaml"):
-        converted = convert_espnet(source)
+        kind = "espnet"
     else:
-        raise ValueError(f"{source} has neither a config.json nor ESPnet's meta.yaml. {SUPPORTED}")
+        raise UnsupportedCodec(f"{source} has neither a config.json nor ESPnet's meta.yaml.")
+    if kind == "lace_codec":
+        raise ValueError(f"{source} is a LACE codec already. Load it with from_pretrained.")
+    if kind not in READERS:
+        raise UnsupportedCodec(f"{source} is a {kind!r} model.")
+    converted = READERS[kind].read(source)
     converted.config.update(base_model=source.repo_id, license=source.license())
     return converted
+
+
+def _convert_model(model: object) -> Converted:
+    for reader in READERS.values():
+        if reader.model_class and reader.convert_model and isinstance(model, reader.model_class):
+            return reader.convert_model(model)
+    raise UnsupportedCodec(f"Cannot make a LACE codec from a {type(model).__name__}.")

@@ -13,9 +13,9 @@ import torch
 
 from ..backbones import Geometry
 from ..backbones.seanet import SeanetBackbone
-from ..paper import TABLE_1_ROWS
-from .in_transformers import codebook_weights
-from .source import SUPPORTED, Converted, Source
+from ..hub.source import Source
+from ..quantization.paper import TABLE_1_ROWS
+from .reader import Converted, Reader, UnsupportedCodec, codebook_weights
 
 _LACE_SETTINGS = "lace_model.yaml"
 
@@ -42,8 +42,7 @@ _RENAMES = [
 _CODEBOOK = re.compile(r"quantizer\.(?:vq|rvq\.vq\.rvq)\.layers\.(\d+)\._codebook\.(\w+)")
 
 
-def convert_espnet(source: Source) -> Converted:
-    """The config and weights of a folder that ESPnet packed."""
+def _read(source: Source) -> Converted:
     meta = source.settings("meta.yaml")
     if (base := _base_of_lace_checkpoint(source, meta)) is None:
         fields = _config_fields(source, meta)
@@ -86,7 +85,7 @@ def _config_fields(source: Source, meta: dict[str, Any]) -> dict[str, Any]:
     training = source.settings(_entry(source, meta, "yaml_files", "train_config"))
     kind, codec = training.get("codec"), training.get("codec_conf") or {}
     if kind not in ("dac", "encodec", "soundstream"):
-        raise ValueError(f"{source} is an ESPnet model whose codec is {kind!r}. {SUPPORTED}")
+        raise UnsupportedCodec(f"{source} is an ESPnet model whose codec is {kind!r}.")
     params = codec.get("generator_params") or {}
     latent_size = params.get("hidden_dim", 128)
     # Older DAC files store nothing for Snake, so only the config can tell them from the other two.
@@ -104,7 +103,7 @@ def _config_fields(source: Source, meta: dict[str, Any]) -> dict[str, Any]:
     }
     for feature, is_present in unsupported.items():
         if is_present:
-            raise ValueError(f"{source} has {feature}, which is not supported. {SUPPORTED}")
+            raise UnsupportedCodec(f"{source} has {feature}, which is not supported.")
     network = {ours: params.get(theirs, default) for theirs, default, ours in _NETWORK}
     network["use_conv_shortcut"] = not params.get("encdec_true_skip", False)
     network["trim_right_ratio"] = float(params.get("decoder_trim_right_ratio", 1.0))
@@ -149,5 +148,12 @@ def _values_named(key: str, settings: dict[str, Any]) -> Iterator[str]:
 
 def _entry(source: Source, meta: dict[str, Any], section: str, key: str) -> str:
     if key not in (meta.get(section) or {}):
-        raise ValueError(f"meta.yaml of {source} has no {section}.{key}. {SUPPORTED}")
+        raise UnsupportedCodec(f"meta.yaml of {source} has no {section}.{key}.")
     return str(meta[section][key])
+
+
+ESPNET = Reader(
+    "ESPnet's DAC, EnCodec and SoundStream (espnet/libritts_dac_24k, libritts_encodec_24k and "
+    "libritts_soundstream24k), and ESPnet3's LACE checkpoints",
+    _read,
+)

@@ -1,1 +1,1 @@
-"""Audio files and speech corpora."""
+"""Corpora of speech, and token sets."""

@@ -8,9 +8,9 @@ from typing import TypeAlias
 
 from huggingface_hub import list_repo_files, snapshot_download
 
-from ..extras import needs_extra
-from ..hub import hub_errors
-from .audio import find_files
+from ..audio import find_files
+from ..hub.errors import hub_errors
+from ..utils.extras import needs_extra
 from .metadata import read_table
 
 with needs_extra("train"):

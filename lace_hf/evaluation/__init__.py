@@ -1,8 +1,20 @@
-"""The paper's metrics, tables and figures. Needs the `eval` extra."""
+"""The paper's metrics, tables and figures. All but `report` needs the `eval` extra."""
 
-from ..extras import needs_extra
+from typing import Any
 
-with needs_extra("eval"):
-    from .modules import load
+from ..utils.extras import needs_extra
 
 __all__ = ["load"]
+
+
+def load(name: str, **models: Any) -> Any:
+    """A metric as a module of the `evaluate` library. docs/evaluation.md lists the names, and what each one takes.
+
+    Args:
+        name: Such as `"pesq"`.
+        models: Fields of `MetricModels`, such as `asr_model="openai/whisper-base"`.
+    """
+    with needs_extra("eval"):
+        from .modules import load_module
+
+    return load_module(name, **models)

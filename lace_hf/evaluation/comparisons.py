@@ -3,13 +3,13 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
-from .. import paper
 from ..codec.calibration import calibrate_threshold
 from ..codec.modeling_lace_codec import LaceCodecModel
-from ..names import check_names
+from ..quantization import paper
 from ..quantization.bitrate import bit_width
 from ..quantization.options import Overrides
 from ..segmentation import THRESHOLD_SEGMENTERS
+from ..utils.names import check_names
 from .corpus import Corpus
 from .systems import Codec, Opus, Original, System
 

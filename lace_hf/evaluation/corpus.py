@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..data.audio import read_mono
+from ..audio import read_mono
 from ..data.speech import has_libritts_splits, hub_id_of, load_speech
 from .systems import Clip
 

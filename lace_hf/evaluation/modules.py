@@ -8,24 +8,19 @@ import evaluate
 import numpy as np
 import torch
 
-from ..names import check_names
 from ..quantization.bitrate import count_bits
-from .scorers import SCORERS, Judges, Pair, Ratio
+from ..utils.names import check_names
+from .scorers import SCORERS, MetricModels, Pair, Ratio
 
 _AUDIO = datasets.List(datasets.Value("float32"))
 _DURATIONS = datasets.List(datasets.List(datasets.Value("int64")))
 _NUMBER = datasets.Value("float64")
 
 
-def load(name: str, **judges: Any) -> evaluate.Metric:
-    """A metric by name. docs/evaluation.md lists what each one's `compute` takes.
-
-    Args:
-        name: `"wer"`, `"utmos"`, `"pesq"`, `"stoi"`, `"speaker_similarity"`, `"bitrate"`, `"frame_rate"` or `"rtf"`.
-        judges: Fields of `Judges`, such as `asr_model="openai/whisper-base"`.
-    """
+def load_module(name: str, **models: Any) -> evaluate.Metric:
+    """The module of a metric, on these fields of `MetricModels`."""
     check_names([name], [*SCORERS, *_COST_METRICS], "metric")
-    return _AudioMetric(name, Judges(**judges)) if name in SCORERS else _COST_METRICS[name]()
+    return _AudioMetric(name, MetricModels(**models)) if name in SCORERS else _COST_METRICS[name]()
 
 
 def _describe(description: str | None, **features: Any) -> evaluate.MetricInfo:
@@ -38,8 +33,8 @@ def _overall(ratios: Iterable[Ratio]) -> float | None:
 
 
 class _AudioMetric(evaluate.Metric):
-    def __init__(self, metric: str, judges: Judges) -> None:
-        self.metric, self.scorer = metric, SCORERS[metric](judges)
+    def __init__(self, metric: str, metric_models: MetricModels) -> None:
+        self.metric, self.scorer = metric, SCORERS[metric](metric_models)
         super().__init__(config_name=metric, keep_in_memory=True)
 
     def _info(self) -> evaluate.MetricInfo:

@@ -9,10 +9,10 @@ import torch
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from ..atomic import atomic_file
-from ..data.audio import Samples
-from ..report import COLUMNS
+from ..audio import Samples
+from ..utils.atomic import atomic_file
 from .analyses import COSINE_EDGES
+from .report import COLUMNS
 
 _CURVE_STYLES = {
     "joint": ("LACE, joint", "#0072B2", "o-"),

@@ -12,10 +12,10 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from .. import __version__
-from ..atomic import atomic_file, check_free
-from ..names import check_names
+from ..utils.atomic import atomic_file, check_free
+from ..utils.names import check_names
 from .corpus import Corpus
-from .scorers import SCORERS, Judges, Pair, Ratio, Scorer, Unavailable, public_name
+from .scorers import SCORERS, ClipMetric, MetricModels, Pair, Ratio, Unavailable, public_name
 from .systems import Clip, System
 
 Results = dict[str, Any]
@@ -30,15 +30,15 @@ class Evaluator:
     A metric whose model cannot be loaded is listed under `unavailable` in the results, with the reason.
     """
 
-    def __init__(self, corpus: Corpus, metrics: Iterable[str], judges: Judges) -> None:
+    def __init__(self, corpus: Corpus, metrics: Iterable[str], metric_models: MetricModels) -> None:
         metrics = list(metrics)
         check_names(metrics, SCORERS, "metric")
-        self.corpus, self.judges = corpus, judges
-        self.scorers: dict[str, Scorer] = {}
+        self.corpus, self.metric_models = corpus, metric_models
+        self.scorers: dict[str, ClipMetric] = {}
         self.unavailable: dict[str, str] = {}
         for name in metrics:
             try:
-                self.scorers[name] = SCORERS[name](judges)
+                self.scorers[name] = SCORERS[name](metric_models)
             except Unavailable as error:
                 self.unavailable[name] = str(error)
 
@@ -64,16 +64,16 @@ class Evaluator:
         return results
 
     def _setup(self, system: System) -> dict[str, Any]:
-        models = {"wer": self.judges.asr_model, "speaker_similarity": self.judges.speaker_model}
+        models = {"wer": self.metric_models.asr_model, "speaker_similarity": self.metric_models.speaker_model}
         scorers = {name: public_name(models[name]) if name in models else None for name in sorted(self.scorers)}
         return {"lace_hf": __version__, "system": system.describe(), "data": self.corpus.describe(), "scorers": scorers}
 
     def _score(self, system: System, clip: Clip) -> dict[str, Any]:
-        rendition = system(clip)
-        reference = clip.audio if rendition.reference is None else rendition.reference
-        scores: dict[str, list[Ratio]] = defaultdict(list, {name: [cost] for name, cost in rendition.costs.items()})
-        failed = dict.fromkeys(self.scorers, rendition.failure) if rendition.failure else {}
-        for prefix, audio in rendition.audio:
+        output = system(clip)
+        reference = clip.audio if output.reference is None else output.reference
+        scores: dict[str, list[Ratio]] = defaultdict(list, {name: [cost] for name, cost in output.costs.items()})
+        failed = dict.fromkeys(self.scorers, output.failure) if output.failure else {}
+        for prefix, audio in output.audio:
             for name, scorer in self.scorers.items():
                 try:
                     score = scorer(Pair(audio, reference, system.sampling_rate, clip.text))

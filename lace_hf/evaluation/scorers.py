@@ -20,7 +20,7 @@ from scipy.signal import resample_poly
 from transformers import AutoFeatureExtractor, AutoModelForAudioXVector, AutoModelForSpeechSeq2Seq, AutoProcessor
 from transformers.models.whisper.english_normalizer import BasicTextNormalizer
 
-from ..data.audio import Samples
+from ..audio import Samples
 
 _RATE = 16_000
 _UTMOS_CODE = "tarepan/SpeechMOS:v1.2.0"
@@ -49,7 +49,7 @@ class Pair(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Judges:
+class MetricModels:
     """The models behind the metrics. The defaults are the paper's.
 
     Attributes:
@@ -62,7 +62,7 @@ class Judges:
     device: str = "cpu"
 
 
-Scorer = Callable[[Pair], Ratio]
+ClipMetric = Callable[[Pair], Ratio]
 
 
 def score_pesq(pair: Pair) -> Ratio:
@@ -89,11 +89,11 @@ def score_stoi(pair: Pair) -> Ratio:
 class WordErrors:
     """WER in percent: Whisper with five beams, and its basic normalizer on both texts."""
 
-    def __init__(self, judges: Judges) -> None:
-        with _loading(judges.asr_model):
-            self.processor: Any = AutoProcessor.from_pretrained(judges.asr_model)
-            self.model: Any = AutoModelForSpeechSeq2Seq.from_pretrained(judges.asr_model, dtype=torch.float32)
-        self.model.to(judges.device)
+    def __init__(self, models: MetricModels) -> None:
+        with _loading(models.asr_model):
+            self.processor: Any = AutoProcessor.from_pretrained(models.asr_model)
+            self.model: Any = AutoModelForSpeechSeq2Seq.from_pretrained(models.asr_model, dtype=torch.float32)
+        self.model.to(models.device)
 
     def __call__(self, pair: Pair) -> Ratio:
         if not BasicTextNormalizer()(pair.text).strip():
@@ -120,12 +120,12 @@ def word_errors(said: str, heard: str) -> Ratio:
 class Utmos:
     """UTMOS22's strong learner. It has no mask, so it takes one clip at a time."""
 
-    def __init__(self, judges: Judges) -> None:
-        if not judges.trust_remote_code:
+    def __init__(self, models: MetricModels) -> None:
+        if not models.trust_remote_code:
             raise Unavailable(f"it runs code from github.com/{_UTMOS_CODE}, which needs --trust-remote-code")
         with _loading(_UTMOS_CODE):
-            self.model = torch.hub.load(_UTMOS_CODE, "utmos22_strong", trust_repo=True).to(judges.device).eval()
-        self.device = judges.device
+            self.model = torch.hub.load(_UTMOS_CODE, "utmos22_strong", trust_repo=True).to(models.device).eval()
+        self.device = models.device
 
     @torch.no_grad()
     def __call__(self, pair: Pair) -> Ratio:
@@ -136,10 +136,10 @@ class Utmos:
 class SpeakerSimilarity:
     """The cosine between the x-vectors of the audio and its reference."""
 
-    def __init__(self, judges: Judges) -> None:
-        with _loading(judges.speaker_model):
-            self.extractor: Any = AutoFeatureExtractor.from_pretrained(judges.speaker_model)
-            self.model: Any = AutoModelForAudioXVector.from_pretrained(judges.speaker_model).to(judges.device)
+    def __init__(self, models: MetricModels) -> None:
+        with _loading(models.speaker_model):
+            self.extractor: Any = AutoFeatureExtractor.from_pretrained(models.speaker_model)
+            self.model: Any = AutoModelForAudioXVector.from_pretrained(models.speaker_model).to(models.device)
 
     @torch.no_grad()
     def __call__(self, pair: Pair) -> Ratio:
@@ -151,11 +151,11 @@ class SpeakerSimilarity:
         )
 
 
-SCORERS: dict[str, Callable[[Judges], Scorer]] = {
+SCORERS: dict[str, Callable[[MetricModels], ClipMetric]] = {
     "wer": WordErrors,
     "utmos": Utmos,
-    "pesq": lambda judges: score_pesq,
-    "stoi": lambda judges: score_stoi,
+    "pesq": lambda models: score_pesq,
+    "stoi": lambda models: score_stoi,
     "speaker_similarity": SpeakerSimilarity,
 }
 

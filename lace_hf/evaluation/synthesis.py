@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from ..audio import Samples, read_mono
 from ..codec.fingerprint import weights_digest
-from ..data.audio import Samples, read_mono
 from ..tts.modeling_lace_tts import LaceTTSForCausalLM
 from .corpus import Corpus
-from .scorers import Judges, Pair, Ratio, WordErrors, public_name
-from .systems import Clip, Rendition
+from .scorers import MetricModels, Pair, Ratio, WordErrors, public_name
+from .systems import Clip, SystemOutput
 
 METRICS = ("wer", "utmos", "speaker_similarity")
 
@@ -41,8 +41,8 @@ class Speaker:
         self.model, self.processor, self.rows = model, model.config.processor(), corpus.all_rows
         self.candidates, self.ranking_model, self.use_voice = candidates, ranking_model, use_voice
         self.sampling_rate = model.config.codec_config.sampling_rate
-        judges = Judges(asr_model=ranking_model, device=str(model.device))
-        self.ranker = WordErrors(judges) if candidates > 1 else None
+        metric_models = MetricModels(asr_model=ranking_model, device=str(model.device))
+        self.ranker = WordErrors(metric_models) if candidates > 1 else None
         self.utterances = defaultdict(list)
         for index, (speaker, name) in enumerate(zip(self.rows["speaker_id"], self.rows["id"], strict=True)):
             self.utterances[speaker].append((index, name))
@@ -57,7 +57,7 @@ class Speaker:
             "use_voice": self.use_voice,
         }
 
-    def __call__(self, clip: Clip) -> Rendition:
+    def __call__(self, clip: Clip) -> SystemOutput:
         seed = zlib.crc32(clip.id.encode())
         try:
             voice = self._voice(clip, seed) if self.use_voice else None
@@ -65,7 +65,7 @@ class Speaker:
             start = time.perf_counter()
             outputs = [self.model.generate(**one, seed=seed)]
         except ValueError as error:
-            return Rendition([], {}, failure=str(error))
+            return SystemOutput([], {}, failure=str(error))
         rtf = Ratio(time.perf_counter() - start, len(outputs[0]["audio"][0]) / self.sampling_rate)
         if self.candidates > 1:
             rest = self.processor([clip.text] * (self.candidates - 1), voice, self.sampling_rate)
@@ -79,12 +79,12 @@ class Speaker:
             "rtf": rtf,
         }
         if (ranker := self.ranker) is None:
-            return Rendition([("", spoken[0])], costs, voice)
+            return SystemOutput([("", spoken[0])], costs, voice)
         try:
             best = min(spoken, key=lambda audio: ranker(Pair(audio, audio, self.sampling_rate, clip.text)).total)
         except ValueError:  # Whisper's normalizer leaves nothing of a text in brackets, so nothing ranks them.
             best = spoken[0]
-        return Rendition([("", best), *(("single_", audio) for audio in spoken)], costs, voice)
+        return SystemOutput([("", best), *(("single_", audio) for audio in spoken)], costs, voice)
 
     def _voice(self, clip: Clip, seed: int) -> Samples:
         others = [index for index, name in self.utterances[clip.speaker_id] if name != clip.id]

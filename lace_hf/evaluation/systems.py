@@ -10,9 +10,9 @@ import numpy as np
 import soxr
 import torch
 
+from ..audio import Samples
 from ..codec.fingerprint import weights_digest
 from ..codec.modeling_lace_codec import LaceCodecModel
-from ..data.audio import Samples
 from ..quantization.options import Overrides
 from .scorers import Ratio
 
@@ -28,7 +28,7 @@ class Clip(NamedTuple):
     audio: Samples
 
 
-class Rendition(NamedTuple):
+class SystemOutput(NamedTuple):
     """What a system made of a clip.
 
     Attributes:
@@ -53,7 +53,7 @@ class System(Protocol):
     def describe(self) -> dict[str, Any]:
         """Everything that decides the output, as JSON."""
 
-    def __call__(self, clip: Clip) -> Rendition: ...
+    def __call__(self, clip: Clip) -> SystemOutput: ...
 
 
 @dataclass(frozen=True)
@@ -65,8 +65,8 @@ class Original:
     def describe(self) -> dict[str, Any]:
         return {"kind": "original", "sampling_rate": self.sampling_rate}
 
-    def __call__(self, clip: Clip) -> Rendition:
-        return Rendition([("", clip.audio)], {})
+    def __call__(self, clip: Clip) -> SystemOutput:
+        return SystemOutput([("", clip.audio)], {})
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ class Codec:
             "gain_db": self.gain_db,
         }
 
-    def __call__(self, clip: Clip) -> Rendition:
+    def __call__(self, clip: Clip) -> SystemOutput:
         gain, start = 10 ** (self.gain_db / 20), time.perf_counter()
         tokens = self.codec.encode(gain * torch.from_numpy(clip.audio)[None, None], **self.options)
         audio = self.codec.decode(**tokens).audio_values[0, 0].cpu().numpy() / gain
@@ -102,7 +102,7 @@ class Codec:
             "frame_rate": Ratio(int(tokens.durations.count_nonzero()) / tokens.durations.shape[1], seconds),
             "rtf": Ratio(elapsed, seconds),
         }
-        return Rendition([("", audio)], costs)
+        return SystemOutput([("", audio)], costs)
 
 
 @dataclass(frozen=True)
@@ -130,7 +130,7 @@ class Opus:
     def describe(self) -> dict[str, Any]:
         return {"kind": "opus", **asdict(self), "pyav": av.__version__}
 
-    def __call__(self, clip: Clip) -> Rendition:
+    def __call__(self, clip: Clip) -> SystemOutput:
         packets, header = self._encode(clip.audio)
         decoder: Any = av.CodecContext.create("libopus", "r")
         # From the header, the decoder learns how many samples of delay to drop.
@@ -138,7 +138,7 @@ class Opus:
         decoded = np.concatenate([frame.to_ndarray()[0] for packet in packets for frame in decoder.decode(packet)])
         audio = soxr.resample(decoded, _OPUS_RATE, self.sampling_rate)[: len(clip.audio)]
         bits = 8 * sum(packet.size for packet in packets)
-        return Rendition([("", audio)], {"bitrate": Ratio(bits, len(clip.audio) / self.sampling_rate)})
+        return SystemOutput([("", audio)], {"bitrate": Ratio(bits, len(clip.audio) / self.sampling_rate)})
 
     def _encode(self, audio: Samples) -> tuple[list[av.Packet], bytes]:
         encoder: Any = av.CodecContext.create("libopus", "w")

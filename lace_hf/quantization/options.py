@@ -6,8 +6,8 @@ from dataclasses import dataclass, fields, replace
 from numbers import Integral, Real
 from typing import Any, TypedDict
 
-from ..names import check_names
 from ..segmentation import SEGMENTERS, THRESHOLD_SEGMENTERS
+from ..utils.names import check_names
 
 # The dynamic programme keeps a byte per frame and segment, so this many frames cost it up to 1 GB.
 MAX_FRAMES = 32_768

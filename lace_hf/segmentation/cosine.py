@@ -4,10 +4,10 @@ import numpy as np
 import torch
 from torch.nn import functional as F
 
-from .plan import Bools, Floats, Plan, Scorer, Segments, cap_durations, search_thresholds
+from .plan import Bools, CodeScorer, Floats, Plan, Segments, cap_durations, search_thresholds
 
 
-def segment_cosine(frames: torch.Tensor, plan: Plan, codebook: Scorer) -> Segments:
+def segment_cosine(frames: torch.Tensor, plan: Plan, codebook: CodeScorer) -> Segments:
     """End a segment at each anchor whose cosine with the next frame is under the threshold, and cut long runs."""
     similarity = F.cosine_similarity(frames, frames.roll(-1, 0), dim=-1).cpu().double().numpy()
     similarity[plan.offsets[1:] - 1] = -np.inf

@@ -5,12 +5,12 @@ import numpy as np
 import torch
 from torch.nn import functional as F
 
-from .plan import Bools, Floats, Ints, Plan, Scorer, Segments, search_thresholds
+from .plan import Bools, CodeScorer, Floats, Ints, Plan, Segments, search_thresholds
 
 _ROWS_AT_ONCE = 1024
 
 
-def segment_density(frames: torch.Tensor, plan: Plan, codebook: Scorer) -> Segments:
+def segment_density(frames: torch.Tensor, plan: Plan, codebook: CodeScorer) -> Segments:
     """Take frames in order of peak score, and grow each forwards, then backwards, over frames that are like it.
 
     Under anchors, the frames between two anchors move as one: they join a segment if all of them qualify.

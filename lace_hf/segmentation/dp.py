@@ -4,10 +4,10 @@ import numba
 import numpy as np
 import torch
 
-from .plan import Bools, Floats, Ints, Plan, Scorer, Segments
+from .plan import Bools, CodeScorer, Floats, Ints, Plan, Segments
 
 
-def segment_dp(frames: torch.Tensor, plan: Plan, codebook: Scorer) -> Segments:
+def segment_dp(frames: torch.Tensor, plan: Plan, codebook: CodeScorer) -> Segments:
     """The segments whose frames lie closest, in summed squared distance, to their own means."""
     return Segments(cheapest_ends(pooling_costs(frames, plan.max_duration), plan))
 

@@ -6,10 +6,10 @@ import torch
 
 from .dp import cheapest_ends
 from .durations import pool, to_durations
-from .plan import Floats, Plan, Scorer, Segments
+from .plan import CodeScorer, Floats, Plan, Segments
 
 
-def segment_joint(frames: torch.Tensor, plan: Plan, codebook: Scorer) -> Segments:
+def segment_joint(frames: torch.Tensor, plan: Plan, codebook: CodeScorer) -> Segments:
     """The segments whose frames lie closest, in summed squared distance, to the codewords that they get."""
     scores = codebook.scores(frames)
     gains = codebook.gains(frames)

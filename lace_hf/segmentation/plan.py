@@ -61,7 +61,7 @@ class Segments(NamedTuple):
     codes: torch.Tensor | None = None
 
 
-class Scorer(Protocol):
+class CodeScorer(Protocol):
     """What a segmenter may ask of the layer's codebook."""
 
     def scores(self, vectors: torch.Tensor) -> torch.Tensor:
@@ -71,7 +71,7 @@ class Scorer(Protocol):
         """`(n, dim)` to `(n, size)`: half the fall in squared error from each codeword. None if that is `scores`."""
 
 
-Segmenter = Callable[[torch.Tensor, Plan, Scorer], Segments]
+Segmenter = Callable[[torch.Tensor, Plan, CodeScorer], Segments]
 
 
 def segment_counts(rates: Floats | float, lengths: Ints, max_duration: int) -> Ints:

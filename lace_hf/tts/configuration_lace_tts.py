@@ -7,9 +7,9 @@ from typing import Any
 from huggingface_hub.dataclasses import strict
 from transformers import GPTNeoXConfig, PreTrainedConfig
 
-from ..auto_map import InstalledCode, auto_map, write_loader
 from ..codec.configuration_lace_codec import LaceCodecConfig
 from ..codec.feature_extraction_lace import LaceFeatureExtractor
+from ..hub.auto_map import InstalledCode, auto_map, write_loader
 from .processing_lace_tts import LaceTTSProcessor
 from .tokenization_lace import SYMBOLS, LacePhonemeTokenizer
 

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from transformers import CompileConfig, DynamicCache, GenerationConfig, GenerationMixin, StaticCache
 from transformers.utils import ModelOutput
 
-from ..names import check_names
+from ..utils.names import check_names
 from .sampling import Sampling
 from .steps import Logits
 from .unfolding import Unfolding

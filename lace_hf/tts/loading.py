@@ -2,12 +2,12 @@
 
 import os
 
-from ..bundled import BUNDLED_CODECS, BUNDLED_MODELS
 from ..codec.configuration_lace_codec import LaceCodecConfig
 from ..codec.loading import load_codec
 from ..codec.modeling_lace_codec import LaceCodecModel
-from ..conversion import Source
-from ..conversion.in_transformers import load_strictly, own_config
+from ..hub.bundled import BUNDLED_CODECS, BUNDLED_MODELS
+from ..hub.loading import load_strictly, own_config
+from ..hub.source import Source
 from .configuration_lace_tts import LaceTTSConfig
 from .modeling_lace_tts import LaceTTSForCausalLM
 

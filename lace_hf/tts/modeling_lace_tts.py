@@ -13,11 +13,11 @@ from torch.nn import functional as F
 from transformers import AutoModel, Cache, PreTrainedModel, initialization
 from transformers.utils import SAFE_WEIGHTS_NAME, ModelOutput
 
-from ..auto_map import InstalledCode
-from ..bundled import BUNDLED_CODECS
 from ..codec.modeling_lace_codec import LaceCodecModel
 from ..codec.tokens import check_tokens, union_align
-from ..names import check_names
+from ..hub.auto_map import InstalledCode
+from ..hub.bundled import BUNDLED_CODECS
+from ..utils.names import check_names
 from .codes import CodeTables, TiedCodes, add_holds, scaled_codewords
 from .configuration_lace_tts import LaceTTSConfig
 from .delay import apply_delay
@@ -292,6 +292,6 @@ class LaceTTSForCausalLM(InstalledCode, LaceGenerationMixin, PreTrainedModel):  
         if moves is None or moves.shape != durations.shape or ((moves < 0) | (moves > MAX_MOVE)).any():
             raise ValueError(
                 f"This model tracks phonemes, so speech needs phoneme_moves: (batch, segments), from 0 to {MAX_MOVE}. "
-                "`generate` returns them, and training/aligner.py finds them for recorded speech."
+                "`generate` returns them, and training/tts/aligner.py finds them for recorded speech."
             )
         return moves.to(durations) * durations.sign()

@@ -6,7 +6,7 @@ import os
 import threading
 from typing import Any
 
-from ..extras import needs_extra
+from ..utils.extras import needs_extra
 from .text import normalize
 
 _LIBRARY_VARIABLE = "PHONEMIZER_ESPEAK_LIBRARY"

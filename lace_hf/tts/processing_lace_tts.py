@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from transformers import BatchFeature, ProcessorMixin, TensorType
 
-from ..auto_map import InstalledCode, auto_map
+from ..audio import Samples
 from ..codec.feature_extraction_lace import LaceFeatureExtractor
-from ..data.audio import Samples
+from ..hub.auto_map import InstalledCode, auto_map
 from .tokenization_lace import LacePhonemeTokenizer
 
 REFERENCE_SECONDS = 3.0

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from tqdm.auto import tqdm
 
+from ..audio import Samples
 from ..codec.tokens import union_align
-from ..data.audio import Samples
 from .modeling_lace_tts import LaceTTSForCausalLM
 from .phonemes import phonemize
 from .processing_lace_tts import REFERENCE_SECONDS

@@ -4,7 +4,7 @@ from typing import Any
 
 from transformers import PreTrainedTokenizer
 
-from ..auto_map import InstalledCode, auto_map
+from ..hub.auto_map import InstalledCode, auto_map
 from .phonemes import PUNCTUATION, phonemize
 
 _PAD = "<pad>"

@@ -1,6 +1,6 @@
 """The paper's settings."""
 
-from .quantization.options import Overrides
+from .options import Overrides
 
 BITRATE = 8640
 

@@ -14,13 +14,13 @@ from typing import Any, NamedTuple, Unpack
 import torch
 from tqdm.auto import tqdm
 
-from .atomic import PARTIAL_PREFIX, atomic_file
-from .codec.modeling_lace_codec import LaceCodecModel
-from .codec.tokens import union_align
-from .data.audio import read_mono
-from .data.speech import hub_id_of, load_speech
-from .extras import needs_extra
-from .quantization.options import Overrides
+from ..audio import read_mono
+from ..codec.modeling_lace_codec import LaceCodecModel
+from ..codec.tokens import union_align
+from ..quantization.options import Overrides
+from ..utils.atomic import PARTIAL_PREFIX, atomic_file
+from ..utils.extras import needs_extra
+from .speech import hub_id_of, load_speech
 
 with needs_extra("train"):
     import datasets

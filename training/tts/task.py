@@ -12,14 +12,14 @@ import numpy as np
 import torch
 
 from lace_hf import LaceCodecModel, LaceTTSForCausalLM, load_codec
-from lace_hf.names import check_names
-from lace_hf.token_sets import read_tokens
+from lace_hf.data.token_sets import read_tokens
 from lace_hf.tts.generation_lace_tts import generation_config_for
 from lace_hf.tts.processing_lace_tts import REFERENCE_SECONDS
+from lace_hf.utils.names import check_names
 
+from ..loop.recipe import Recipe
+from ..loop.trainer import Task, Validation
 from .aligner import Aligner
-from .loop import Task, Validation
-from .recipe import Recipe
 from .utterances import UtteranceRecipe, Utterances, with_phonemes
 
 _CLIPS_TO_FIT_ALIGNER = 4000

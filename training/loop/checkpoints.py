@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 from accelerate import Accelerator
 
-from lace_hf.atomic import atomic_file
+from lace_hf.utils.atomic import atomic_file
 
 from .recipe import Recipe
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from huggingface_hub import try_to_load_from_cache
 
-from ..bundled import BUNDLED_CODECS
+from .bundled import BUNDLED_CODECS
 
 
 def origin_of(name: str | os.PathLike[str] | None, **load_arguments: Any) -> str:

@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils.parametrizations import weight_norm
 
-from .losses import Verdicts
+from .losses import FeatureMaps
 
 
 class Discriminator(nn.Module):
@@ -22,7 +22,7 @@ class Discriminator(nn.Module):
         super().__init__()
         self.networks, self.normalize = nn.ModuleList(networks), normalize
 
-    def forward(self, audio: torch.Tensor) -> Verdicts:
+    def forward(self, audio: torch.Tensor) -> FeatureMaps:
         if self.normalize:
             audio = audio - audio.mean(-1, keepdim=True)
             audio = 0.8 * audio / (audio.abs().amax(-1, keepdim=True) + 1e-9)

@@ -5,28 +5,15 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 import yaml
 from huggingface_hub import hf_hub_download, metadata_load, try_to_load_from_cache
 from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, LocalEntryNotFoundError
 
-SUPPORTED = (
-    "The supported codecs are transformers' DacModel (descript/dac_16khz, dac_24khz and dac_44khz) and mono "
-    "EncodecModel (facebook/encodec_24khz and encodec_32khz); ESPnet's DAC, EnCodec and SoundStream "
-    "(espnet/libritts_dac_24k, libritts_encodec_24k and libritts_soundstream24k); and ESPnet3's LACE checkpoints."
-)
 _HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(\S+))?", re.ASCII)
 # Descript's Hub cards name no licence; their repository's README puts the weights under MIT.
 _KNOWN_LICENSES = {"descript/dac_16khz": "mit", "descript/dac_24khz": "mit", "descript/dac_44khz": "mit"}
-
-
-class Converted(NamedTuple):
-    """Fields of `LaceCodecConfig`, and the state dict of its backbone."""
-
-    config: dict[str, Any]
-    weights: dict[str, torch.Tensor]
 
 
 @dataclass

@@ -11,22 +11,22 @@ import numpy as np
 import torch
 
 from lace_hf import LaceCodecConfig, LaceCodecModel, calibrate_threshold, load_codec
-from lace_hf.bundled import BUNDLED_CODECS
-from lace_hf.conversion import Source
+from lace_hf.audio import read_mono
 from lace_hf.conversion.espnet import read_part
-from lace_hf.data.audio import read_mono
 from lace_hf.data.speech import hub_id_of
-from lace_hf.paper import TABLE_1_ROWS
+from lace_hf.hub.bundled import BUNDLED_CODECS
+from lace_hf.hub.source import Source
 from lace_hf.quantization.options import Overrides
+from lace_hf.quantization.paper import TABLE_1_ROWS
 from lace_hf.quantization.residual import Draw
 from lace_hf.segmentation import THRESHOLD_SEGMENTERS
 
+from ..loop.optimizers import learning_rate
+from ..loop.trainer import Task, Validation
 from .adversary import Adversary
-from .codec_recipe import MODEL_TERMS, CodecRecipe
 from .crops import crop_batches, load_splits
-from .loop import Task, Validation
 from .losses import MelLoss
-from .optimizers import learning_rate
+from .recipe import MODEL_TERMS, CodecRecipe
 
 _VALIDATION_SECONDS = 15
 _LOGGED_CLIPS = 4

@@ -15,7 +15,7 @@ from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGr
 from accelerate.utils import send_to_device, set_seed
 from tqdm.auto import tqdm
 
-from lace_hf.data.audio import Samples
+from lace_hf.audio import Samples
 
 from .checkpoints import RunFolder
 from .optimizers import build_optimizer, learning_rate

@@ -3,12 +3,12 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from lace_hf.names import check_names
-from lace_hf.paper import TABLE_1_ROWS
+from lace_hf.quantization.paper import TABLE_1_ROWS
+from lace_hf.utils.names import check_names
 
+from ..loop.recipe import Recipe
 from .adversary import GENERATOR_TERMS, AdversaryRecipe
 from .crops import CropRecipe
-from .recipe import Recipe
 
 MODEL_TERMS = ("reconstruction_loss", "commitment_loss", "codebook_loss", "quantization_error")
 MEL_TERMS = ("mel_loss", "unquantized_mel_loss")

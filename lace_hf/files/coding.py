@@ -12,14 +12,14 @@ import soundfile
 import torch
 from tqdm.auto import tqdm
 
-from ..atomic import atomic_file
-from ..data.audio import AUDIO_SUFFIXES, Samples, create_audio, open_audio, resample_stream
+from ..audio import AUDIO_SUFFIXES, Samples, create_audio, open_audio, resample_stream
+from ..codec.loading import load_named_codec
+from ..codec.modeling_lace_codec import LaceCodecModel
+from ..format.container import VERSION, Block, Header, LaceReader, pack_block, pack_header
 from ..quantization.bitrate import count_bits
 from ..quantization.options import MAX_FRAMES, Overrides
 from ..segmentation.durations import stack_padded
-from .container import VERSION, Block, Header, LaceReader, pack_block, pack_header
-from .loading import load_named_codec, model_named_in
-from .modeling_lace_codec import LaceCodecModel
+from ..utils.atomic import atomic_file
 from .ranges import decode_range, sample_range
 
 StrPath = str | os.PathLike[str]
@@ -63,7 +63,7 @@ def encode_file(
         stream.write(pack_header(header))
         sizes: list[int] = []
         chunks = resample_stream(_read(audio, source, sizes), audio.samplerate, config.sampling_rate, audio.channels)
-        for index, channels in enumerate(codec.encode_stream((torch.from_numpy(chunk.T) for chunk in chunks), chosen)):
+        for index, channels in enumerate(codec.encode_windows((torch.from_numpy(chunk.T) for chunk in chunks), chosen)):
             codes = stack_padded([channel.codes[0] for channel in channels])
             durations = stack_padded([channel.durations[0] for channel in channels])
             stream.write(pack_block(Block(codes.cpu().numpy(), durations.cpu().numpy()), index, header))
@@ -127,6 +127,15 @@ def describe_file(source: StrPath) -> dict[str, Any]:
         "frame_rate": header.frame_rate,
         "segment_rate": segments / (header.channels * header.num_quantizers * coded_seconds),
     }
+
+
+def model_named_in(path: str | os.PathLike[str]) -> str:
+    """The name of the model in the header of a .lace file."""
+    with Path(path).open("rb") as stream:
+        name = LaceReader(stream, path).header.model
+    if not name:
+        raise ValueError(f"{path} was made with a local model. Name its folder with --model (in Python, pass codec).")
+    return name
 
 
 def _output(source: StrPath, target: StrPath, overwrite: bool) -> AbstractContextManager[Path]:

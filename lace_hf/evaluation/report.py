@@ -1,8 +1,9 @@
 """Results of `lace evaluate` as Markdown."""
 
-import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
+
+from ..utils.markdown import escape, markdown_table
 
 
 class Column(NamedTuple):
@@ -29,19 +30,6 @@ COLUMNS = {
     "stopped": Column("stopped (%)", 0, has_interval=False),
     "rtf": Column("RTF", 3, has_interval=False),
 }
-
-
-def escape(text: object) -> str:
-    """Text that Markdown shows as it is, on one line, in a table too."""
-    return re.sub(r"([\\`*_\[\]<>|&~$#!])", r"\\\1", " ".join(str(text).split()))
-
-
-def markdown_table(headings: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
-    """A table whose columns also line up as plain text. The cells must be escaped already."""
-    lines = [list(headings), *map(list, rows)]
-    widths = [max(3, *map(len, column)) for column in zip(*lines, strict=True)]
-    lines.insert(1, ["-" * width for width in widths])
-    return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
 
 
 def results_table(rows: Mapping[str, Mapping[str, Any]], without: Iterable[str] = ()) -> str:

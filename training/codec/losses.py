@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 from transformers.audio_utils import mel_filter_bank
 
-Verdicts = list[list[torch.Tensor]]
+FeatureMaps = list[list[torch.Tensor]]
 """For each network of a discriminator, its feature maps and then its logits."""
 
 _FFT_SIZES = (64, 128, 256, 512, 1024)
@@ -41,12 +41,12 @@ class MelLoss(nn.Module):
         return (magnitudes.mT @ self.get_buffer(f"filters_{size}")).clamp(min=_FLOOR).log()
 
 
-def least_squares(verdicts: Verdicts, target: float) -> torch.Tensor:
+def least_squares(outputs: FeatureMaps, target: float) -> torch.Tensor:
     """How far each network's logits are from `target`: 1 for real and 0 for fake. Summed over the networks."""
-    return torch.stack([(maps[-1].float() - target).square().mean() for maps in verdicts]).sum()
+    return torch.stack([(maps[-1].float() - target).square().mean() for maps in outputs]).sum()
 
 
-def feature_matching(fake: Verdicts, real: Verdicts) -> torch.Tensor:
+def feature_matching(fake: FeatureMaps, real: FeatureMaps) -> torch.Tensor:
     """The L1 distance of every feature map and of the logits, summed. No gradient goes to `real`."""
     pairs = (pair for maps in zip(fake, real, strict=True) for pair in zip(*maps, strict=True))
     return torch.stack([F.l1_loss(ours.float(), theirs.detach().float()) for ours, theirs in pairs]).sum()

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-_CHECKPOINTS = Path(__file__).parent / "checkpoints"
-_ASSETS = Path(__file__).parent / "assets"
+_CHECKPOINTS = Path(__file__).parents[1] / "checkpoints"
+_ASSETS = Path(__file__).parents[1] / "assets"
 
 DEFAULT_CODEC = "lace-mini"
 DEFAULT_TTS = "lace-mini-tts"

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from ..data.audio import Samples, resample_stream
+from ..audio import Samples, resample_stream
+from ..codec.modeling_lace_codec import LaceCodecModel
+from ..format.container import Block, Header, LaceFileError, LaceReader
 from ..segmentation.durations import expand
-from .container import Block, Header, LaceFileError, LaceReader
-from .modeling_lace_codec import LaceCodecModel
 
 # How far into a window the one before it reaches, through the fade and the resampler's filter.
 _SEAM_SECONDS = 0.25
@@ -49,7 +49,7 @@ def decode_range(reader: LaceReader, codec: LaceCodecModel, samples: range) -> I
     # The resampler has to start on an instant that both rates have a sample at.
     silence = origin * header.hop_length % (model_rate // math.gcd(*rates))
     position = (origin * header.hop_length - silence) * rate // model_rate
-    windows = codec.decode_stream(codes, lead)
+    windows = codec.decode_windows(codes, lead)
     seconds = (part.T.cpu().numpy() for audio in windows for part in audio.split(model_rate, 1))
     chunks = itertools.chain([np.zeros((silence, header.channels), np.float32)], seconds)
     for chunk in resample_stream(chunks, *rates, header.channels):

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..data.audio import resampled_length
+from ..audio import resampled_length
 from ..quantization.bitrate import bit_width
 from ..quantization.options import MAX_DURATION, MAX_FRAMES
 from .bitpacking import pack, packed_size, unpack

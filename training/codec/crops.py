@@ -14,7 +14,7 @@ import torch
 from datasets.distributed import split_dataset_by_node
 from torch.utils.data import DataLoader, IterableDataset
 
-from lace_hf.data.audio import Samples, open_audio
+from lace_hf.audio import Samples, open_audio
 from lace_hf.data.speech import LIBRITTS, Speech, has_libritts_splits, load_speech
 
 

@@ -1,0 +1,44 @@
+"""What a reader of published checkpoints is, and what it gives."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from ..hub.source import Source
+
+
+class Converted(NamedTuple):
+    """Fields of `LaceCodecConfig`, and the state dict of its backbone."""
+
+    config: dict[str, Any]
+    weights: dict[str, torch.Tensor]
+
+
+class Reader(NamedTuple):
+    """One kind of published checkpoint.
+
+    Attributes:
+        description: What it reads, for the error that lists the supported codecs.
+        read: Converts a source of this kind.
+        model_class: The class in transformers, if there is one.
+        convert_model: Converts a live model of that class.
+    """
+
+    description: str
+    read: Callable[[Source], Converted]
+    model_class: type | None = None
+    convert_model: Callable[[Any], Converted] | None = None
+
+
+class UnsupportedCodec(ValueError):
+    """A codec that no backbone can run."""
+
+
+def codebook_weights(embeds: list[torch.Tensor]) -> dict[str, torch.Tensor]:
+    """The state of `EuclideanCodebook` layers with these codewords.
+
+    Stored counts belong to another batch size, and may be zero. Even usage keeps every codeword alive and steady.
+    """
+    weights = {f"codebooks.{layer}.embed": embed for layer, embed in enumerate(embeds)}
+    return weights | {f"codebooks.{layer}.usage": torch.ones(len(embed)) for layer, embed in enumerate(embeds)}

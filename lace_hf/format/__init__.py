@@ -1,0 +1,1 @@
+"""The .lace container: bytes to integer arrays and back. Nothing here needs torch or a model."""

@@ -1,0 +1,1 @@
+"""Finding, naming and loading the files of models: bundled, local and published."""

@@ -1,0 +1,1 @@
+"""What both trainers share: recipes, the loop and checkpoints."""

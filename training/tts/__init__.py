@@ -1,0 +1,1 @@
+"""The TTS model's objective and data."""
