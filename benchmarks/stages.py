@@ -11,7 +11,6 @@ from lace_hf.audio import read_mono
 from lace_hf.backbones.phase import rebuild_waveform
 from lace_hf.backbones.spectral import SpectralBackbone
 from lace_hf.hub.bundled import DEFAULT_CODEC, DEMO_CLIP
-from lace_hf.quantization.residual import quantize_layers
 from lace_hf.utils.markdown import markdown_table
 
 from .timing import hardware, race
@@ -28,9 +27,7 @@ def stages(model: str, device: str, rounds: int) -> str:
     contenders: dict[str, Callable[[], object]] = {
         "encode and decode": lambda: codec.decode(**codec.encode(audio)),
         "encoder": lambda: codec.latent_windows(audio),
-        "quantizer": lambda: quantize_layers(
-            latents, np.array([len(latents)]), codec.codebooks, codec.config.options()
-        ),
+        "quantizer": lambda: codec.quantizer.encode(latents, codec.config.options()),
         "decoder": lambda: codec.decode(**tokens),
     }
     if isinstance(backbone, SpectralBackbone):

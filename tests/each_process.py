@@ -2,7 +2,9 @@
 
 import torch
 
+from lace_hf.quantization.averages import update_codebooks
 from lace_hf.quantization.codebooks import EuclideanCodebook
+from lace_hf.quantization.losses import Assignment
 from training.codec.recipe import CodecRecipe
 from training.codec.task import CodecTask
 from training.loop.recipe import parse_recipe
@@ -17,7 +19,8 @@ def learn_once(rows):
         torch.randn(40, 3, generator=generator),
     )
     codebook.usage.fill_(1)
-    codebook.update(vectors[rows], codebook.scores(vectors[rows]).argmax(-1), torch.arange(40)[rows] % 4 + 1, 0.9)
+    codes = codebook.scores(vectors[rows]).argmax(-1)
+    update_codebooks([Assignment(codebook, vectors[rows], codes, torch.arange(40)[rows] % 4 + 1)], 0.9)
     return codebook.state_dict()
 
 

@@ -1,10 +1,14 @@
 import torch
 
+from lace_hf.quantization.averages import update_codebooks
 from lace_hf.quantization.codebooks import EuclideanCodebook
+from lace_hf.quantization.losses import Assignment
 
 
 def learn(codebook, vectors, decay=0.9):
-    codebook.update(vectors, codebook.scores(vectors).argmax(-1), torch.ones(len(vectors)), decay)
+    update_codebooks(
+        [Assignment(codebook, vectors, codebook.scores(vectors).argmax(-1), torch.ones(len(vectors)))], decay
+    )
 
 
 def living(embed):
@@ -23,7 +27,9 @@ def test_fresh_codebooks_fill_and_find_the_clusters():
 
 def test_the_update_is_a_moving_average_weighted_by_duration():
     codebook = living(torch.tensor([[0.0], [10.0], [20.0], [30.0]]))
-    codebook.update(torch.tensor([[1.0], [-1.0]]), torch.tensor([0, 0]), torch.tensor([3, 1]), 0.5)
+    update_codebooks(
+        [Assignment(codebook, torch.tensor([[1.0], [-1.0]]), torch.tensor([0, 0]), torch.tensor([3, 1]))], 0.5
+    )
     assert codebook.usage.tolist() == [2.5, 0.5, 0.5, 0.5]
     torch.testing.assert_close(codebook.embed[:, 0], torch.tensor([0.5 * (3 - 1) / 2.5, 10, 20, 30]))
 

@@ -6,8 +6,8 @@ import torch
 
 import lace_hf
 from lace_hf import LaceCodecConfig, LaceCodecModel, LaceFeatureExtractor
+from lace_hf.quantization.losses import Draw
 from lace_hf.quantization.options import MAX_FRAMES
-from lace_hf.quantization.residual import Draw
 from lace_hf.segmentation import SEGMENTERS
 
 from .helpers import HOP, TINY, speech, tiny_codec
@@ -85,11 +85,33 @@ def test_forward_trains(backbone, layerwise):
     assert all(not torch.equal(tensor, before[name]) for name, tensor in codec.state_dict().items())
 
 
-def test_encode_teaches_nothing_in_training_mode():
+def test_only_a_pass_with_gradients_teaches_the_codebooks():
     codec = tiny_codec().train()
     before = codec.fingerprint()
     codec.encode(**batch_of(speech()))
+    with torch.no_grad():
+        codec(**batch_of(speech()))
     assert codec.fingerprint() == before
+
+
+def test_the_batched_path_codes_clips_together_and_nearly_as_well(mini):
+    codec, calls = copy.deepcopy(mini), []
+    codec.config.window_seconds = 1.5
+    inputs = batch_of(speech(24_000), speech(40_000, 9000), speech(21_001, 50_000))
+    exact = codec.encode(**inputs)
+    for network in (codec.backbone.encoder, codec.backbone.decoder):
+        network.register_forward_hook(lambda _, given, __: calls.append(len(given[0])))
+    tokens = codec.encode(**inputs, batched=True)
+    audio = codec.decode(**tokens, batched=True).audio_values
+    assert calls == [2, 1, 1] * 2, "two short clips as one batch, and the long one in two windows"
+    assert torch.equal(tokens.audio_codes[1], exact.audio_codes[1])
+    assert torch.equal(tokens.durations.sum(-1), exact.durations.sum(-1))
+    assert not audio[2, :, 21_001:].any()
+    errors = [
+        codec.backbone.distortion(each[:, 0], inputs["input_values"][:, 0])
+        for each in (audio, codec.decode(**exact).audio_values)
+    ]
+    assert float(errors[0]) == pytest.approx(float(errors[1]), rel=0.05)
 
 
 @pytest.mark.parametrize("backbone", TINY)

@@ -5,9 +5,11 @@ import torch
 import lace_hf
 from lace_hf.quantization.bitrate import count_bits
 from lace_hf.quantization.codebooks import EuclideanCodebook
+from lace_hf.quantization.losses import replay
 from lace_hf.quantization.options import MAX_FRAMES, Options
-from lace_hf.quantization.residual import Draw, quantize_layers
+from lace_hf.quantization.quantizer import Quantizer, Stack, split_items
 from lace_hf.segmentation import SEGMENTERS
+from lace_hf.segmentation.durations import expand
 
 from .helpers import fill_codebooks
 
@@ -17,6 +19,10 @@ def make_problem(frames=60, layers=6, size=32, dim=5):
     latents, codebooks = torch.randn(2, frames, dim).cumsum(1) / 3, torch.empty(layers, size, dim)
     fill_codebooks(codebooks, latents.flatten(0, 1))
     return latents, codebooks
+
+
+def stack_of(codebooks, *projections):
+    return Stack([EuclideanCodebook(embed) for embed in codebooks], *projections)
 
 
 def boundaries(durations):
@@ -128,11 +134,34 @@ def test_gradients_pass_straight_through():
 def test_a_training_batch_runs_the_same_loop_with_a_rate_and_depth_per_item():
     latents, codebooks = make_problem()
     rates, depths = np.random.default_rng(0).uniform(0.25, 1, (6, 2)), np.array([2, 5])
-    layers = [EuclideanCodebook(embed) for embed in codebooks]
-    batch = quantize_layers(latents.flatten(0, 1), np.array([60, 60]), layers, Options(6), Draw(rates, depths))
+    quantizer, packed = Quantizer([stack_of(codebooks)]), latents.flatten(0, 1)
+    layers = quantizer.encode(packed, Options(num_quantizers=6), np.array([60, 60]), rates)
+    batch = replay(quantizer, packed, layers, True, torch.from_numpy(depths.repeat(60)))
     for item, depth in enumerate(depths):
         alone = lace_hf.quantize(latents[item][None], codebooks[:depth], compression_rate=rates[:depth, item])
         torch.testing.assert_close(batch.latents.view(2, 60, -1)[item], alone.quantized[0])
+
+
+@pytest.mark.parametrize("depth", [1, 2, 6])
+def test_stacks_each_quantize_the_latents_and_their_outputs_add_up(depth):
+    (latents, _), codebooks = make_problem()
+    halve, negate = (lambda x: x / 2), torch.neg
+    quantizer = Quantizer([stack_of(codebooks[:1], halve, negate), stack_of(codebooks[1:], negate, halve)])
+    layers = quantizer.encode(latents, Options(num_quantizers=depth))
+    expected = -lace_hf.quantize(latents[None] / 2, codebooks[:1]).quantized[0]
+    if depth > 1:
+        expected += lace_hf.quantize(-latents[None], codebooks[1:depth]).quantized[0] / 2
+    torch.testing.assert_close(quantizer.decode(expand(*split_items(layers)[0])), expected)
+    trained = replay(quantizer, latents.requires_grad_(), layers, True).latents
+    torch.testing.assert_close(trained, expected)
+    assert torch.autograd.grad(trained.sum(), latents)[0].unique().tolist() == [-0.5 if depth == 1 else -1]
+
+
+def test_the_anchor_counts_layers_through_all_stacks():
+    (latents, _), codebooks = make_problem()
+    quantizer = Quantizer([stack_of(codebooks[:1]), stack_of(codebooks[1:])])
+    durations = split_items(quantizer.encode(latents, Options(num_quantizers=6, anchor_layer=2)))[0].durations
+    assert boundaries(durations[:1]) < boundaries(durations[:2]) == boundaries(durations)
 
 
 @pytest.mark.parametrize(

@@ -12,10 +12,12 @@ from lace_hf.segmentation import SEGMENTERS, Plan, dp, joint, segment_counts
 from lace_hf.segmentation.density import local_density, peak_scores
 from lace_hf.segmentation.durations import align, expand, pool, to_durations
 
+DENSITY = {"density_neighbors": 5, "density_penalty": 0.2}
 
-def make_plan(length, count=1, max_duration=4, anchors=None, **rest):
+
+def make_plan(length, count=1, max_duration=4, anchors=None, threshold=None, **rest):
     allowed = np.ones(length, bool) if anchors is None else np.isin(np.arange(1, length + 1), anchors)
-    return Plan(np.array([length]), allowed, np.array([count]), max_duration, **rest)
+    return Plan(np.array([length]), allowed, np.array([count]), max_duration, threshold, DENSITY | rest)
 
 
 def durations_of(name, frames, plan, codebook=None):
@@ -93,7 +95,9 @@ def test_a_packed_batch_is_segmented_like_its_items(name, threshold):
     lengths = np.array([13, 1, 40, 2])
     frames, codebook = torch.randn(lengths.sum(), 4), EuclideanCodebook(torch.randn(8, 4))
     counts = segment_counts(np.array([0.5, 1.0, 0.3, 0.5]), lengths, 4)
-    together = durations_of(name, frames, Plan(lengths, np.ones(len(frames), bool), counts, 4, threshold), codebook)
+    together = durations_of(
+        name, frames, Plan(lengths, np.ones(len(frames), bool), counts, 4, threshold, DENSITY), codebook
+    )
     items = zip(frames.split(lengths.tolist()), counts, strict=True)
     alone = [durations_of(name, item, make_plan(len(item), n, threshold=threshold), codebook) for item, n in items]
     assert together == list(itertools.chain(*alone))

@@ -7,6 +7,8 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from ..quantization.quantizer import Quantizer, Stack
+
 
 @dataclass(frozen=True)
 class Geometry:
@@ -26,7 +28,7 @@ class Geometry:
 
 
 class Backbone(nn.Module, ABC):
-    """An encoder, a stack of codebooks and a decoder.
+    """An encoder, codebooks and a decoder.
 
     A subclass is built as `cls(geometry, **backbone_config)` and sets `codebooks` to a list of `Codebook` layers. It
     sees whole frames only, and no padding outside training.
@@ -35,6 +37,11 @@ class Backbone(nn.Module, ABC):
     codebooks: nn.ModuleList
     loss_weights: dict[str, float]
     """The terms of the model's `loss`, by their names in its output."""
+
+    @property
+    def quantizer(self) -> Quantizer:
+        """The codebooks as one stack. A backbone with several stacks, or with projections, overrides this."""
+        return Quantizer([Stack(list(self.codebooks))])  # type: ignore[arg-type]
 
     @abstractmethod
     def encode(self, audio: torch.Tensor) -> torch.Tensor:

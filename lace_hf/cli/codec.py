@@ -31,7 +31,7 @@ def encode(parser: ArgumentParser) -> Action:
         codec = load_codec(arguments.model).to(arguments.device)
         options = codec_options(arguments, codec.config)
         codec.config.options(**options)
-        convert = functools.partial(encode_file, codec=codec, overwrite=arguments.force, **options)
+        convert: Any = functools.partial(encode_file, codec=codec, overwrite=arguments.force, **options)
         if paths:
             print(f"{arguments.output}: {convert_all(paths, convert, arguments.force)}")
             return

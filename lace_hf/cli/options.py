@@ -3,14 +3,13 @@
 import argparse
 from collections.abc import Callable
 from dataclasses import fields
-from typing import cast
+from typing import Any
 
 import torch
 
 from ..codec.configuration_lace_codec import LaceCodecConfig
 from ..hub.bundled import DEFAULT_CODEC
-from ..quantization.options import Options, Overrides
-from ..segmentation import SEGMENTERS
+from ..quantization.options import OPTION_NAMES, OptionFields, Overrides
 
 Action = Callable[[argparse.Namespace], None]
 """What a command does. A command is a function that adds its arguments to a parser and returns its action."""
@@ -29,40 +28,32 @@ def add_device(parser: argparse.ArgumentParser) -> None:
 
 
 def add_codec_options(parser: argparse.ArgumentParser) -> None:
-    """Add a flag for each of the options that a user would set, under its name in the config."""
+    """Add a flag for each option, under its name in the config."""
     group = parser.add_argument_group("compression (the defaults are the model's)")
     group.add_argument("--bitrate", type=float, metavar="KBPS", help="choose a rate and depth for this, per channel")
-    group.add_argument("--segmenter", choices=list(SEGMENTERS), help="how frames are merged")
-    group.add_argument(
-        "--compression-rate", type=_rates, metavar="RATE[,RATE...]", help="segments per frame, for all layers or each"
-    )
-    group.add_argument("--threshold", type=float, help="for cosine and density, in place of the rate")
-    group.add_argument("--num-quantizers", type=int, metavar="N", help="layers used")
-    group.add_argument("--max-duration", type=int, metavar="FRAMES", help="the longest segment")
-    group.add_argument("--anchor-layer", type=_anchor, metavar="N|all", help="layers that choose boundaries freely")
-    group.add_argument(
-        "--layerwise", action=argparse.BooleanOptionalAction, help="whether each layer has segments of its own"
-    )
+    for option in fields(OptionFields):
+        flag = "--" + option.name.replace("_", "-")
+        if option.type is bool:
+            group.add_argument(flag, action=argparse.BooleanOptionalAction, help=option.metadata["help"])
+        else:
+            group.add_argument(flag, type=_option_value, **option.metadata)
 
 
 def codec_options(arguments: argparse.Namespace, config: LaceCodecConfig) -> Overrides:
     """The overrides that the flags of `add_codec_options` ask for."""
-    overrides = cast(Overrides, {field.name: getattr(arguments, field.name, None) for field in fields(Options)})
+    overrides = {name: getattr(arguments, name) for name in OPTION_NAMES}
     if arguments.bitrate is None:
         return overrides
     return config.options_for_bitrate(1000 * arguments.bitrate, **overrides)
 
 
-def _rates(text: str) -> float | list[float]:
+def _option_value(text: str) -> Any:
+    """A number, a list of numbers with commas between them, or else a word. `Options` says which would be right."""
     try:
-        rates = [float(part) for part in text.split(",")]
+        numbers = [int(part) if part.isdecimal() else float(part) for part in text.split(",")]
     except ValueError:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number, or numbers with commas between them") from None
-    return rates if len(rates) > 1 else rates[0]
-
-
-def _anchor(text: str) -> int | str:
-    return int(text) if text.isdecimal() else text
+        return text
+    return numbers if len(numbers) > 1 else numbers[0]
 
 
 def _device(text: str) -> torch.device:

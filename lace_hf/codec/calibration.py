@@ -2,13 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple, Unpack
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from ..quantization.options import Overrides
-from ..quantization.residual import quantize_layers
 from .modeling_lace_codec import LaceCodecModel
 
 _TOLERANCE = 0.001
@@ -24,7 +22,7 @@ class Calibration(NamedTuple):
 
 @torch.no_grad()
 def calibrate_threshold(
-    codec: LaceCodecModel, clips: Sequence[torch.Tensor | np.ndarray], mean_rate: float, **options: Unpack[Overrides]
+    codec: LaceCodecModel, clips: Sequence[torch.Tensor | np.ndarray], mean_rate: float, **options: Any
 ) -> Calibration:
     """Find the threshold τ whose segments per frame, over all clips and layers, come nearest to `mean_rate`.
 
@@ -44,8 +42,8 @@ def calibrate_threshold(
     latents, lengths = torch.cat(windows), np.array([len(window) for window in windows])
 
     def trial(threshold: float) -> Calibration:
-        result = quantize_layers(latents, lengths, codec.codebooks, replace(chosen, threshold=threshold))
-        segments = sum(int(durations.count_nonzero()) for durations in result.durations)
+        layers = codec.quantizer.encode(latents, replace(chosen, threshold=threshold), lengths)
+        segments = sum(len(layer.codes) for layer in layers)
         return Calibration(threshold, segments / (len(latents) * chosen.num_quantizers))
 
     # A cosine lies in [-1, 1], and the density method subtracts up to β times a length from its similarity.

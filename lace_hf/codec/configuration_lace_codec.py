@@ -5,16 +5,18 @@ import inspect
 import os
 from dataclasses import asdict, fields
 from statistics import fmean
-from typing import Any, Unpack
+from typing import Any
 
 from huggingface_hub.dataclasses import strict
 from transformers import PreTrainedConfig
 
 from ..backbones import BACKBONES, Geometry
+from ..format.bitpacking import bit_width
 from ..hub.auto_map import InstalledCode, auto_map, write_loader
+from ..hub.loading import own_fields
 from ..quantization import paper
-from ..quantization.bitrate import bit_width, choose_rate_and_depth
-from ..quantization.options import MAX_FRAMES, Options, Overrides
+from ..quantization.bitrate import choose_rate_and_depth
+from ..quantization.options import MAX_FRAMES, OPTION_NAMES, OptionFields, Options, Overrides
 from ..utils.names import check_names
 from .feature_extraction_lace import LaceFeatureExtractor
 
@@ -27,8 +29,10 @@ _AUTO_CLASSES = {
 
 
 @strict
-class LaceCodecConfig(InstalledCode, PreTrainedConfig):
+class LaceCodecConfig(InstalledCode, PreTrainedConfig, OptionFields):
     """The architecture of a `LaceCodecModel`, and its default options.
+
+    Each option of docs/codec.md is a field too. For `num_quantizers`, None means all the layers.
 
     Args:
         backbone_type: The encoder, codebooks and decoder: a name in `lace_hf.backbones.BACKBONES`.
@@ -38,9 +42,6 @@ class LaceCodecConfig(InstalledCode, PreTrainedConfig):
         latent_size: The width of a frame's latent.
         num_codebooks: The layers that the model has.
         codebook_size: Codewords per layer.
-        segmenter, compression_rate, threshold, max_duration, anchor_layer, layerwise, density_neighbors,
-            density_penalty: The defaults of the options of the same names. See `Options`.
-        num_quantizers: The layers used by default. None means all.
         window_seconds: Longer audio is coded window by window. None codes it in one pass.
         context_seconds: The audio that the networks see on each side of a window.
         codebook_decay: The decay per training step of moving-average codebooks.
@@ -58,16 +59,6 @@ class LaceCodecConfig(InstalledCode, PreTrainedConfig):
     latent_size: int = 96
     num_codebooks: int = 32
     codebook_size: int = 1024
-
-    segmenter: str = "joint"
-    compression_rate: float | int | list[float | int] | tuple[float | int, ...] = 0.4
-    threshold: float | int | None = None
-    max_duration: int = 4
-    anchor_layer: int | str = "all"
-    layerwise: bool = True
-    num_quantizers: int | None = None
-    density_neighbors: int = 5
-    density_penalty: float | int = 0.2
 
     window_seconds: float | int | None = 30.0
     context_seconds: float | int = 1.0
@@ -114,14 +105,14 @@ class LaceCodecConfig(InstalledCode, PreTrainedConfig):
         """`context_seconds` in frames."""
         return round(self.context_seconds * self.frame_rate)
 
-    def options(self, **overrides: Unpack[Overrides]) -> Options:
+    def options(self, **overrides: Any) -> Options:
         """The options of one call: this config's, under `overrides`."""
-        defaults = {field.name: getattr(self, field.name) for field in fields(Options)}
+        defaults = {name: getattr(self, name) for name in OPTION_NAMES}
         if self.num_quantizers is None:
             defaults["num_quantizers"] = self.num_codebooks
         return Options(**defaults).override(overrides, self.num_codebooks)
 
-    def options_for_bitrate(self, bitrate: float, **overrides: Unpack[Overrides]) -> Overrides:
+    def options_for_bitrate(self, bitrate: float, **overrides: Any) -> Overrides:
         """`overrides`, with a rate and depth that spend `bitrate` bits per second. Pass the result to `encode`."""
         for name in ("compression_rate", "threshold", "num_quantizers"):
             if overrides.get(name) is not None:
@@ -140,8 +131,8 @@ class LaceCodecConfig(InstalledCode, PreTrainedConfig):
 
     def changed(self, **changes: Any) -> "LaceCodecConfig":
         """A copy with these fields changed. Options change as they would for a call, and unknown names are refused."""
-        check_names(changes, LaceCodecConfig.__annotations__, "config field")
-        options = {field.name: changes.pop(field.name) for field in fields(Options) if field.name in changes}
+        check_names(changes, own_fields(LaceCodecConfig), "config field")
+        options = {name: changes.pop(name) for name in OPTION_NAMES if name in changes}
         config = copy.deepcopy(self)
         config.update(changes)
         config.update(asdict(config.options(**options)))

@@ -2,15 +2,12 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import Any, Unpack
+from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
-from torch.nn import functional as F
 from transformers import PreTrainedModel, initialization
-from transformers.utils import ModelOutput
 
 from ..backbones import BACKBONES
 from ..conversion import convert
@@ -18,58 +15,19 @@ from ..hub.auto_map import InstalledCode
 from ..hub.bundled import BUNDLED_CODECS
 from ..hub.origin import origin_of
 from ..hub.source import Source
+from ..quantization.averages import update_codebooks
 from ..quantization.bitrate import count_bits
 from ..quantization.codebooks import Codebook, EuclideanCodebook
-from ..quantization.options import MAX_FRAMES, Options, Overrides
-from ..quantization.padding import lengths_from_mask
-from ..quantization.residual import Draw, Quantized, quantize_layers
+from ..quantization.losses import LOSS_NAMES, Draw, replay
+from ..quantization.options import MAX_FRAMES, Options
+from ..quantization.quantizer import ItemTokens, Quantizer, split_items
 from ..segmentation.durations import expand, stack_padded
+from .clips import pad_to_frames, split_clips
 from .configuration_lace_codec import LaceCodecConfig
 from .fingerprint import digest, digests_in_every_dtype
-from .tokens import LaceTokens, check_tokens, concatenate
+from .outputs import LaceCodecOutput, LaceDecoderOutput
+from .tokens import LaceTokens, check_tokens, concatenate, to_batch
 from .windows import Window, cut_windows, join_windows
-
-_QUANTIZER_LOSSES = ("commitment_loss", "codebook_loss", "quantization_error")
-
-
-@dataclass
-class LaceDecoderOutput(ModelOutput):
-    """The output of `LaceCodecModel.decode`.
-
-    Attributes:
-        audio_values: `(batch, 1, samples)` float32. Each item has exactly its own length, then zeros.
-        audio_lengths: `(batch,)` int64, in samples.
-    """
-
-    audio_values: torch.Tensor
-    audio_lengths: torch.Tensor = None  # type: ignore[assignment]
-
-
-@dataclass
-class LaceCodecOutput(ModelOutput):
-    """The output of `LaceCodecModel.forward`. The losses are scalars.
-
-    Attributes:
-        loss: The backbone's weighted sum of the four terms below. It has no adversarial part.
-        audio_values, audio_lengths: As in `LaceDecoderOutput`.
-        audio_codes, durations: As in `LaceTokens`.
-        reconstruction_loss: The backbone's distance between `audio_values` and the input.
-        commitment_loss, codebook_loss: Mean squared distances between segment means and their codewords, summed over
-            layers. The first moves the encoder, and the second moves codebooks that learn by gradient.
-        quantization_error: The mean square of the residual after the last layer.
-        latents: In training mode, `(batch, frames, latent_size)` from the encoder, not quantized.
-    """
-
-    loss: torch.Tensor | None = None
-    audio_values: torch.Tensor | None = None
-    audio_lengths: torch.Tensor | None = None
-    audio_codes: torch.Tensor | None = None
-    durations: torch.Tensor | None = None
-    reconstruction_loss: torch.Tensor | None = None
-    commitment_loss: torch.Tensor | None = None
-    codebook_loss: torch.Tensor | None = None
-    quantization_error: torch.Tensor | None = None
-    latents: torch.Tensor | None = None
 
 
 class LaceCodecModel(InstalledCode, PreTrainedModel):
@@ -130,27 +88,49 @@ class LaceCodecModel(InstalledCode, PreTrainedModel):
         return model.eval()
 
     @property
+    def quantizer(self) -> Quantizer:
+        """What turns the encoder's latents into tokens, and tokens into the decoder's."""
+        return self.backbone.quantizer
+
+    @property
     def codebooks(self) -> list[Codebook]:
         """The quantizer's layers, in order."""
-        return list(self.backbone.codebooks)  # type: ignore[arg-type]
+        return self.quantizer.codebooks
 
     @torch.no_grad()
     def encode(
-        self, input_values: torch.Tensor, padding_mask: torch.Tensor | None = None, **options: Unpack[Overrides]
+        self,
+        input_values: torch.Tensor,
+        padding_mask: torch.Tensor | None = None,
+        *,
+        batched: bool = False,
+        **options: Any,
     ) -> LaceTokens:
         """Turn audio into tokens. Each clip is coded alone, so its tokens do not depend on the batch.
 
         Args:
             input_values: `(batch, 1, samples)` floats at the config's sampling rate.
             padding_mask: `(batch, samples)`, 1 for real samples and then 0 for padding.
-            options: Any of the config's options, for this call. See `Options`.
+            batched: Code the clips that fit one window together, which is faster on a GPU. A clip's tokens then depend
+                on its batch, as the padding reaches its last frames and sums round otherwise.
+            options: Any of the config's options, for this call. docs/codec.md lists them.
         """
         chosen, clips = self.config.options(**options), self._clips(input_values, padding_mask)
-        return _to_tokens([self._encode_clip(clip, chosen, with_losses=False)[:2] for clip in clips], clips)
+        items = dict[int, ItemTokens]()
+        if batched and (short := self._in_one_window([self._frames(clip) for clip in clips])):
+            items.update(zip(short, self._encode_together([clips[index] for index in short], chosen), strict=True))
+        for index in set(range(len(clips))) - items.keys():
+            items[index] = concatenate([tokens for (tokens,) in self.encode_windows([clips[index][None]], chosen)])
+        return to_batch([items[index] for index in range(len(clips))], list(map(len, clips)))
 
     @torch.no_grad()
     def decode(
-        self, audio_codes: torch.Tensor, durations: torch.Tensor, audio_lengths: torch.Tensor | None = None
+        self,
+        audio_codes: torch.Tensor,
+        durations: torch.Tensor,
+        audio_lengths: torch.Tensor | None = None,
+        *,
+        batched: bool = False,
     ) -> LaceDecoderOutput:
         """Turn tokens into audio.
 
@@ -158,6 +138,7 @@ class LaceCodecModel(InstalledCode, PreTrainedModel):
             audio_codes: `(batch, layers, segments)` integers. The first layers alone decode too, more coarsely.
             durations: `(batch, layers, segments)` in frames. A duration of 0 is padding.
             audio_lengths: `(batch,)` in samples. Without it, each item is a whole number of frames.
+            batched: As for `encode`. An item's audio then depends on its batch.
         """
         check_tokens(audio_codes, durations)
         hop, frames = self.config.hop_length, durations[:, 0].sum(-1).cpu()
@@ -166,10 +147,13 @@ class LaceCodecModel(InstalledCode, PreTrainedModel):
             raise ValueError(
                 f"audio_lengths {lengths.tolist()} do not fit durations of {frames.tolist()} frames of {hop} samples."
             )
-        clips = [
-            torch.cat(list(self.decode_windows([expand(codes.long(), steps.long())[None]])), -1)[:, :length]
-            for codes, steps, length in zip(audio_codes, durations, lengths.tolist(), strict=True)
-        ]
+        items = [expand(codes.long(), steps.long()) for codes, steps in zip(audio_codes, durations, strict=True)]
+        audio = dict[int, torch.Tensor]()
+        if batched and (short := self._in_one_window(frames.tolist())):
+            audio.update(zip(short, self._decode_together([items[index] for index in short]), strict=True))
+        for index in set(range(len(items))) - audio.keys():
+            audio[index] = torch.cat(list(self.decode_windows([items[index][None]])), -1)[0]
+        clips = [audio[index][None, :length] for index, length in enumerate(lengths.tolist())]
         return LaceDecoderOutput(audio_values=stack_padded(clips), audio_lengths=lengths.to(self.device))
 
     def forward(
@@ -177,12 +161,13 @@ class LaceCodecModel(InstalledCode, PreTrainedModel):
         input_values: torch.Tensor,
         padding_mask: torch.Tensor | None = None,
         draw: Draw | None = None,
-        **options: Unpack[Overrides],
+        **options: Any,
     ) -> LaceCodecOutput:
         """Encode and decode, with losses. The arguments are those of `encode`.
 
         In eval mode the result is that of `encode` and `decode`, without gradients. In training mode the batch runs
-        as one, with gradients; moving-average codebooks learn from it; and `draw` may set rates and depths per item.
+        as one, with gradients, and `draw` may set rates and depths per item. Moving-average codebooks learn from the
+        batch, unless gradients are turned off.
         """
         chosen, clips = self.config.options(**options), self._clips(input_values, padding_mask)
         if draw is not None and not self.training:
@@ -191,7 +176,7 @@ class LaceCodecModel(InstalledCode, PreTrainedModel):
         outputs["loss"] = sum(weight * outputs[name] for name, weight in self.backbone.loss_weights.items())
         return LaceCodecOutput(**outputs)
 
-    def bitrate(self, tokens: LaceTokens, **options: Unpack[Overrides]) -> float:
+    def bitrate(self, tokens: LaceTokens, **options: Any) -> float:
         """The paper's bitrate of a batch, in bits per second. Pass the options that the tokens were made with."""
         chosen = self.config.options(**options)
         bits = count_bits(tokens.durations, self.config.codebook_size, chosen.max_duration, chosen.layerwise)
@@ -222,13 +207,13 @@ class LaceCodecModel(InstalledCode, PreTrainedModel):
     ) -> list[torch.Tensor]:
         """What `encode` would quantize: `(frames, latent_size)` for each window of each clip."""
         clips = self._clips(input_values, padding_mask)
-        return [latents for clip in clips for (latents,) in self._latent_stream([clip[None]])]
+        return [latents for clip in clips for (latents,) in self._latent_windows([clip[None]])]
 
     @torch.no_grad()
-    def encode_windows(self, chunks: Iterable[torch.Tensor], options: Options) -> Iterator[list[Quantized]]:
-        """Quantize audio that arrives as `(channels, samples)` chunks. Each window yields a result per channel."""
-        for channels in self._latent_stream(chunks):
-            yield [quantize_layers(latents, np.array([len(latents)]), self.codebooks, options) for latents in channels]
+    def encode_windows(self, chunks: Iterable[torch.Tensor], options: Options) -> Iterator[list[ItemTokens]]:
+        """Quantize audio that arrives as `(channels, samples)` chunks. Each window yields each channel's tokens."""
+        for channels in self._latent_windows(chunks):
+            yield [split_items(self.quantizer.encode(latents, options))[0] for latents in channels]
 
     @torch.no_grad()
     def decode_windows(self, chunks: Iterable[torch.Tensor], lead: int = 0) -> Iterator[torch.Tensor]:
@@ -237,13 +222,12 @@ class LaceCodecModel(InstalledCode, PreTrainedModel):
         The first `lead` frames, at most the config's `context_frames`, are only context and yield no audio.
         """
         hop = self.config.hop_length
-        windows = (
-            Window(
-                torch.stack([self._decode_frames(codes.to(self.device)) for codes in channels]), start * hop, stop * hop
-            )
-            for channels, start, stop in self._windows(chunks, 1, lead)
-        )
-        yield from join_windows(windows, fade=hop)
+
+        def decoded(window: Window) -> Window:
+            channels = [self._decode_together([codes]) for codes in window.values]
+            return Window(torch.cat(channels), window.start * hop, window.stop * hop)
+
+        yield from join_windows(map(decoded, self._windows(chunks, 1, lead)), fade=hop)
 
     def _windows(self, chunks: Iterable[torch.Tensor], per_frame: int, lead: int = 0) -> Iterator[Window]:
         size, context = self.config.window_frames, self.config.context_frames
@@ -253,100 +237,86 @@ class LaceCodecModel(InstalledCode, PreTrainedModel):
                 raise ValueError(f"One pass takes at most {limit:.0f} s of audio. Set the config's window_seconds.")
             yield window
 
-    def _latent_stream(self, chunks: Iterable[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
-        hop = self.config.hop_length
-        for audio, start, stop in self._windows(chunks, hop):
-            frames = slice(start // hop, -(-stop // hop))
-            channels = [self.backbone.encode(self._whole_frames([row.to(self.device)]))[0, frames] for row in audio]
-            if not all(latents.isfinite().all() for latents in channels):
-                raise ValueError(
-                    f"The encoder overflowed on audio that peaks at {audio.abs().max():g}; full scale is 1."
-                )
-            yield channels
-
-    def _decode_frames(self, codes: torch.Tensor) -> torch.Tensor:
-        if len(codes) > self.config.num_codebooks:
-            raise ValueError(f"The tokens have {len(codes)} layers, but this model has {self.config.num_codebooks}.")
-        if codes.min() < 0 or codes.max() >= self.config.codebook_size:
-            raise ValueError(f"audio_codes must be from 0 to {self.config.codebook_size - 1}.")
-        latents = torch.zeros((), device=self.device)
-        for codebook, layer_codes in zip(self.codebooks, codes, strict=False):
-            latents = latents + codebook.decode(layer_codes)
-        return self.backbone.decode(latents[None])[0].float()
+    def _in_one_window(self, frames: list[int]) -> list[int]:
+        """The numbers of the items, of these lengths, that need no more than one window."""
+        return [index for index, count in enumerate(frames) if count <= (self.config.window_frames or MAX_FRAMES)]
 
     def _clips(self, input_values: torch.Tensor, padding_mask: torch.Tensor | None) -> list[torch.Tensor]:
-        """The `(samples,)` clips of a batch, checked and without their padding."""
-        if not isinstance(input_values, torch.Tensor) or not input_values.is_floating_point():
-            raise ValueError(
-                'input_values must be a float tensor. Call the feature extractor with return_tensors="pt".'
-            )
-        if input_values.ndim != 3 or input_values.shape[1] != 1:
-            raise ValueError(
-                f"input_values must have shape (batch, 1, samples), not {tuple(input_values.shape)}. "
-                "The codec is mono: make each channel an item of the batch."
-            )
-        if input_values.numel() == 0:
-            raise ValueError("The audio is empty.")
-        lengths = lengths_from_mask(padding_mask, len(input_values), input_values.shape[-1])
-        clips = [item[0, :length].to(self.device) for item, length in zip(input_values, lengths, strict=True)]
-        for index, clip in enumerate(clips):
-            if not clip.isfinite().all():
-                raise ValueError(f"Item {index} holds NaN or infinite samples.")
-        return clips
+        return [clip.to(self.device) for clip in split_clips(input_values, padding_mask)]
 
-    def _encode_clip(
-        self, clip: torch.Tensor, options: Options, with_losses: bool
-    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """One clip's codes and durations, and its quantizer losses summed over frames."""
-        codes, durations, losses = [], [], torch.zeros((), device=self.device)
-        for (latents,) in self._latent_stream([clip[None]]):
-            window = quantize_layers(
-                latents, np.array([len(latents)]), self.codebooks, options, with_losses=with_losses
-            )
-            codes += window.codes
-            durations += window.durations
-            losses = losses + len(window.latents) * torch.stack([getattr(window, name) for name in _QUANTIZER_LOSSES])
-        return *concatenate(codes, durations), losses
+    def _frames(self, clip: torch.Tensor) -> int:
+        return -(-len(clip) // self.config.hop_length)
+
+    def _latents(self, clips: list[torch.Tensor]) -> torch.Tensor:
+        """`(batch, frames, latent_size)` for `(samples,)` clips, in one pass."""
+        audio = pad_to_frames(clips, self.config.hop_length).to(self.device)
+        if not (latents := self.backbone.encode(audio)).isfinite().all():
+            raise ValueError(f"The encoder overflowed on audio that peaks at {audio.abs().max():g}; full scale is 1.")
+        return latents
+
+    def _latent_windows(self, chunks: Iterable[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
+        hop = self.config.hop_length
+        for audio, start, stop in self._windows(chunks, hop):
+            yield [self._latents([channel])[0, start // hop : -(-stop // hop)] for channel in audio]
+
+    def _encode_together(self, clips: list[torch.Tensor], options: Options) -> list[ItemTokens]:
+        frames = np.array([self._frames(clip) for clip in clips])
+        packed = torch.cat([item[:count] for item, count in zip(self._latents(clips), frames, strict=True)])
+        return split_items(self.quantizer.encode(packed, options, frames), frames)
+
+    def _decode_together(self, items: list[torch.Tensor]) -> torch.Tensor:
+        """`(batch, samples)` for `(layers, frames)` codes, in one pass. A shorter item holds its last frame."""
+        config, longest, latents = self.config, max(codes.shape[-1] for codes in items), []
+        for codes in items:
+            if len(codes) > config.num_codebooks:
+                raise ValueError(f"The tokens have {len(codes)} layers, but this model has {config.num_codebooks}.")
+            if ((codes < 0) | (codes >= config.codebook_size)).any():
+                raise ValueError(f"audio_codes must be from 0 to {config.codebook_size - 1}.")
+            held = torch.cat([codes, codes[:, -1:].expand(-1, longest - codes.shape[-1])], -1)
+            latents.append(self.quantizer.decode(held.to(self.device)))
+        return self.backbone.decode(torch.stack(latents)).float()
 
     @torch.no_grad()
     def _evaluate(self, clips: list[torch.Tensor], options: Options) -> dict[str, Any]:
-        items = [self._encode_clip(clip, options, with_losses=True) for clip in clips]
-        tokens = _to_tokens([item[:2] for item in items], clips)
-        losses = torch.stack([item[2] for item in items]).sum(0) / tokens.durations[:, 0].sum()
+        items, losses = [], torch.zeros(len(LOSS_NAMES), device=self.device)
+        for clip in clips:
+            windows = []
+            for (latents,) in self._latent_windows([clip[None]]):
+                layers = self.quantizer.encode(latents, options)
+                losses += len(latents) * replay(self.quantizer, latents, layers, options.layerwise).losses
+                windows += split_items(layers)
+            items.append(concatenate(windows))
+        tokens, hop = to_batch(items, list(map(len, clips))), self.config.hop_length
         decoded = self.decode(**tokens).audio_values
-        distortion = self.backbone.distortion(self._whole_frames(list(decoded[:, 0])), self._whole_frames(clips))
+        distortion = self.backbone.distortion(pad_to_frames(list(decoded[:, 0]), hop), pad_to_frames(clips, hop))
         return {
             **tokens,
-            **dict(zip(_QUANTIZER_LOSSES, losses, strict=True)),
+            **dict(zip(LOSS_NAMES, losses / sum(map(self._frames, clips)), strict=True)),
             "audio_values": decoded,
             "reconstruction_loss": distortion,
         }
 
     def _train(self, clips: list[torch.Tensor], options: Options, draw: Draw) -> dict[str, Any]:
-        audio = self._whole_frames(clips)
+        audio, frames = pad_to_frames(clips, self.config.hop_length), np.array([self._frames(clip) for clip in clips])
         latents = self.backbone.encode(audio).float()
-        frames = np.array([-(-len(clip) // self.config.hop_length) for clip in clips])
-        is_real = torch.from_numpy(np.arange(latents.shape[1]) < frames[:, None]).to(self.device)
-        result = quantize_layers(
-            latents[is_real], frames, self.codebooks, options, draw, self.config.codebook_decay, with_losses=True
-        )
+        # Indices from the host, unlike a mask, do not wait for the device.
+        is_real = np.arange(latents.shape[1]) < frames[:, None]
+        real = tuple(torch.from_numpy(index).to(self.device) for index in is_real.nonzero())
+        depths = None if draw.depths is None else torch.from_numpy(draw.depths.repeat(frames)).to(self.device)
+
+        packed = latents[real]
+        layers = self.quantizer.encode(packed, options, frames, draw.rates)
+        quantized = replay(self.quantizer, packed, layers, options.layerwise, depths)
+        if torch.is_grad_enabled():
+            update_codebooks(quantized.assignments, self.config.codebook_decay)
         # The padding keeps the encoder's own latents, so the decoder sees the silence that the loss expects there.
-        decoded, distortion = self.backbone.reconstruct(latents.index_put((is_real,), result.latents), audio)
-        tokens = _to_tokens(list(zip(result.codes, result.durations, strict=True)), clips)
+        decoded, distortion = self.backbone.reconstruct(latents.index_put(real, quantized.latents), audio)
+        tokens = to_batch(split_items(layers, frames), list(map(len, clips)))
         samples = torch.arange(max(map(len, clips)), device=self.device)
         return {
             **tokens,
-            **{name: getattr(result, name) for name in _QUANTIZER_LOSSES},
+            **dict(zip(LOSS_NAMES, quantized.losses, strict=True)),
             "audio_values": (decoded[:, : len(samples)] * (samples < tokens.audio_lengths[:, None]))[:, None],
             "reconstruction_loss": distortion,
             "latents": latents,
         }
-
-    def _whole_frames(self, clips: list[torch.Tensor]) -> torch.Tensor:
-        audio = stack_padded(clips).float()
-        return F.pad(audio, (0, -audio.shape[-1] % self.config.hop_length))
-
-
-def _to_tokens(items: list[tuple[torch.Tensor, torch.Tensor]], clips: list[torch.Tensor]) -> LaceTokens:
-    codes, durations = (stack_padded(list(rows)) for rows in zip(*items, strict=True))
-    return LaceTokens(codes, durations, torch.tensor([len(clip) for clip in clips], device=codes.device))

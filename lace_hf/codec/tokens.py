@@ -1,5 +1,6 @@
 """LACE tokens, and what can be done with them without a model."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -7,6 +8,7 @@ import torch
 from transformers.utils import ModelOutput
 
 from ..quantization.functional import QuantizerOutput
+from ..quantization.quantizer import ItemTokens
 from ..segmentation.durations import align, expand, stack_padded
 
 
@@ -42,14 +44,18 @@ def union_align(tokens: Tokens) -> Tokens:
     return replace(tokens, audio_codes=codes, durations=durations)
 
 
-def concatenate(codes: list[torch.Tensor], durations: list[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
-    """Join consecutive `(layers, segments)` pieces of one item, moving all padding to the end."""
-    all_codes, all_durations = torch.cat(codes, -1), torch.cat(durations, -1)
-    is_real = all_durations > 0
+def concatenate(pieces: Sequence[ItemTokens]) -> ItemTokens:
+    """Join consecutive pieces of one item, moving all padding to the end."""
+    codes, durations = (torch.cat(parts, -1) for parts in zip(*pieces, strict=True))
+    is_real = durations > 0
     counts = is_real.sum(-1).tolist()
-    return stack_padded(list(all_codes[is_real].split(counts))), stack_padded(
-        list(all_durations[is_real].split(counts))
-    )
+    return ItemTokens(*(stack_padded(list(rows[is_real].split(counts))) for rows in (codes, durations)))
+
+
+def to_batch(items: Sequence[ItemTokens], audio_lengths: list[int]) -> LaceTokens:
+    """The tokens of items that have these numbers of samples, padded into one batch."""
+    codes, durations = (stack_padded(list(rows)) for rows in zip(*items, strict=True))
+    return LaceTokens(codes, durations, torch.tensor(audio_lengths, device=codes.device))
 
 
 def check_tokens(audio_codes: torch.Tensor, durations: torch.Tensor) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, NamedTuple, Unpack
+from typing import Any, NamedTuple
 
 import torch
 from tqdm.auto import tqdm
@@ -17,7 +17,7 @@ from tqdm.auto import tqdm
 from ..audio import read_mono
 from ..codec.modeling_lace_codec import LaceCodecModel
 from ..codec.tokens import union_align
-from ..quantization.options import Overrides
+from ..quantization.options import OptionFields, Overrides
 from ..utils.atomic import PARTIAL_PREFIX, atomic_file
 from ..utils.extras import needs_extra
 from .speech import hub_id_of, load_speech
@@ -66,7 +66,7 @@ def write_tokens(
     split: str | None = None,
     align: bool = True,
     clips_per_file: int = 500,
-    **options: Unpack[Overrides],
+    **options: Any,
 ) -> Report:
     """Tokenize speech into `folder`. Run again after an interruption, it keeps the files that are done.
 
@@ -173,7 +173,8 @@ def _read_record(folder: Path) -> dict[str, Any]:
     record: dict[str, Any] = json.loads((folder / _RECORD).read_bytes())
     if record.get("version") != VERSION:
         raise ValueError(f"{folder} has format version {record.get('version')}, which needs a newer lace-hf.")
-    return record
+    # An option that came after the record was written had its default.
+    return record | {"options": asdict(OptionFields()) | record["options"]}
 
 
 def _claim(folder: Path, record: dict[str, Any]) -> None:

@@ -8,7 +8,7 @@ from tqdm.auto import tqdm
 
 from ..codec.modeling_lace_codec import LaceCodecModel
 from ..quantization.options import Overrides
-from ..quantization.residual import quantize_layers
+from ..quantization.quantizer import split_items
 from ..segmentation.durations import expand
 from .corpus import Corpus
 
@@ -56,8 +56,6 @@ def _windows(codec: LaceCodecModel, corpus: Corpus) -> Iterator[torch.Tensor]:
 def _residuals(codec: LaceCodecModel, latents: torch.Tensor, options: Overrides) -> list[torch.Tensor]:
     """The latents, then the residual after each of all the layers."""
     chosen = codec.config.options(**options | {"num_quantizers": codec.config.num_codebooks})
-    result = quantize_layers(latents, np.array([len(latents)]), codec.codebooks, chosen)
-    residuals = [latents]
-    for codebook, codes in zip(codec.codebooks, expand(result.codes[0], result.durations[0]), strict=True):
-        residuals.append(residuals[-1] - codebook.decode(codes))
-    return residuals
+    (tokens,) = split_items(codec.quantizer.encode(latents, chosen))
+    codes = expand(*tokens)
+    return [latents, *(latents - codec.quantizer.decode(codes[:depth]) for depth in range(1, len(codes) + 1))]

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from ..codec.calibration import calibrate_threshold
 from ..codec.modeling_lace_codec import LaceCodecModel
+from ..format.bitpacking import bit_width
 from ..quantization import paper
-from ..quantization.bitrate import bit_width
 from ..quantization.options import Overrides
 from ..segmentation import THRESHOLD_SEGMENTERS
 from ..utils.names import check_names

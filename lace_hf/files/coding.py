@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any
 
 import numpy as np
 import soundfile
@@ -17,7 +17,7 @@ from ..codec.loading import load_named_codec
 from ..codec.modeling_lace_codec import LaceCodecModel
 from ..format.container import VERSION, Block, Header, LaceReader, pack_block, pack_header
 from ..quantization.bitrate import count_bits
-from ..quantization.options import MAX_FRAMES, Overrides
+from ..quantization.options import MAX_FRAMES
 from ..segmentation.durations import stack_padded
 from ..utils.atomic import atomic_file
 from .ranges import decode_range, sample_range
@@ -29,7 +29,7 @@ _LOUDEST = 2.0
 
 
 def encode_file(
-    source: StrPath, target: StrPath, codec: LaceCodecModel, overwrite: bool = False, **options: Unpack[Overrides]
+    source: StrPath, target: StrPath, codec: LaceCodecModel, overwrite: bool = False, **options: Any
 ) -> None:
     """Compress an audio file of any sampling rate into a .lace file. Each channel is coded apart.
 
@@ -64,8 +64,8 @@ def encode_file(
         sizes: list[int] = []
         chunks = resample_stream(_read(audio, source, sizes), audio.samplerate, config.sampling_rate, audio.channels)
         for index, channels in enumerate(codec.encode_windows((torch.from_numpy(chunk.T) for chunk in chunks), chosen)):
-            codes = stack_padded([channel.codes[0] for channel in channels])
-            durations = stack_padded([channel.durations[0] for channel in channels])
+            codes = stack_padded([channel.codes for channel in channels])
+            durations = stack_padded([channel.durations for channel in channels])
             stream.write(pack_block(Block(codes.cpu().numpy(), durations.cpu().numpy()), index, header))
         # The length that an MP3 declares can be an estimate, so the header gets the count of what was read.
         stream.seek(0)

@@ -4,6 +4,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 
+def bit_width(num_values: int) -> int:
+    """The whole bits that it takes to store one of `num_values` values."""
+    return (num_values - 1).bit_length()
+
+
 def packed_size(count: int, width: int) -> int:
     """The bytes that `count` values of `width` bits take."""
     return -(-count * width // 8)

@@ -12,10 +12,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..audio import resampled_length
-from ..quantization.bitrate import bit_width
-from ..quantization.options import MAX_DURATION, MAX_FRAMES
-from .bitpacking import pack, packed_size, unpack
+from .bitpacking import bit_width, pack, packed_size, unpack
 
 MAGIC = b"LACE"
 VERSION = 1
@@ -36,9 +33,9 @@ _LIMITS = {
     "hop_length": (1, 2**16),
     "codebook_size": (2, 2**24),
     "num_quantizers": (1, 256),
-    "max_duration": (1, MAX_DURATION),
+    "max_duration": (1, 255),
     "layerwise": (0, 1),
-    "block_frames": (1, MAX_FRAMES),
+    "block_frames": (1, 2**15),
 }
 
 
@@ -90,7 +87,7 @@ class Header:
 
     @property
     def num_frames(self) -> int:
-        return -(-resampled_length(self.num_samples, self.sampling_rate, self.model_sampling_rate) // self.hop_length)
+        return -(-self.num_samples * self.model_sampling_rate // (self.sampling_rate * self.hop_length))
 
     @property
     def num_blocks(self) -> int:

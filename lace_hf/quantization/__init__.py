@@ -1,1 +1,1 @@
-"""The layer-wise residual loop, its options and its codebooks."""
+"""The quantizer, its options and its codebooks. `losses` and `averages` hold what training adds to them."""

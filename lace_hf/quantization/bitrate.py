@@ -4,6 +4,7 @@ import math
 
 import torch
 
+from ..format.bitpacking import bit_width
 from .options import Options, Overrides
 
 
@@ -17,11 +18,6 @@ def count_bits(durations: torch.Tensor, codebook_size: int, max_duration: int, l
     timed = segments * (segments < durations.sum(-1))
     num_durations = timed.sum() if layerwise else timed[:, 0].sum()
     return int(segments.sum()) * math.log2(codebook_size) + int(num_durations) * math.log2(max_duration)
-
-
-def bit_width(num_values: int) -> int:
-    """The whole bits that it takes to store one of `num_values` values."""
-    return (num_values - 1).bit_length()
 
 
 def choose_rate_and_depth(

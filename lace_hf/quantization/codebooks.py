@@ -1,19 +1,11 @@
-"""One quantizer layer: how it picks a code, what the code stands for, and how it learns."""
+"""One quantizer layer: how it picks a code, and what the code stands for."""
 
 from abc import ABC, abstractmethod
 from typing import ClassVar, NamedTuple
 
 import torch
-from torch import distributed, nn
+from torch import nn
 from torch.nn import functional as F
-
-# A code is dead when its usage falls to this share of the mean. A fixed count would depend on the batch size, and
-# could declare a whole pretrained codebook dead at the first step.
-_DEAD_USAGE = 0.02
-_REVIVED_USAGE = 0.25
-# In many dimensions a data point is farther from other points than any centroid is, so a code placed on one is never
-# picked again. A revived code goes this share of the way from a living codeword towards a point.
-_REVIVAL_STEP = 0.3
 
 
 class Lookup(NamedTuple):
@@ -46,12 +38,9 @@ class Codebook(nn.Module, ABC):
     def forward(self, vectors: torch.Tensor, codes: torch.Tensor) -> Lookup:
         """The codewords of the `(segments,)` codes that the `(segments, dim)` vectors got, with the losses."""
 
-    def update(self, vectors: torch.Tensor, codes: torch.Tensor, weights: torch.Tensor, decay: float) -> None:
-        """Learn from one batch, if the codebook does not learn by gradient. `weights` are durations in frames."""
-
 
 class EuclideanCodebook(Codebook):
-    """Nearest-neighbour codewords that follow a moving average of the vectors that they get.
+    """Nearest-neighbour codewords that follow a moving average of the vectors that they get (see `averages.py`).
 
     Buffers:
         embed: `(size, dim)` codewords. Fresh ones are zero and dead, so the first training steps fill them.
@@ -78,35 +67,6 @@ class EuclideanCodebook(Codebook):
         codewords = self.decode(codes)
         error = (vectors - codewords).square().mean(-1)
         return Lookup(codewords, error, torch.zeros_like(error))
-
-    @torch.no_grad()
-    def update(self, vectors: torch.Tensor, codes: torch.Tensor, weights: torch.Tensor, decay: float) -> None:
-        """Every process must call this for every layer, in order: it sums the statistics over processes."""
-        size = len(self.embed)
-        offsets = vectors - self.decode(codes)
-        weighted = F.pad(offsets, (0, 1), value=1.0) * weights[:, None]
-        totals = weighted.new_zeros(size, weighted.shape[1]).index_add_(0, codes, weighted)
-        if distributed.is_initialized():
-            distributed.all_reduce(totals)
-        if not totals.sum().isfinite():
-            return
-        totals *= (1 - decay) / (totals[:, -1].sum() / size).clamp(min=1)
-        self.usage.mul_(decay).add_(totals[:, -1])
-        self.embed.addcdiv_(totals[:, :-1], self.usage[:, None].clamp(min=1e-12))
-        self._revive(vectors - (1 - _REVIVAL_STEP) * offsets)
-
-    def _revive(self, candidates: torch.Tensor) -> None:
-        dead = (self.usage <= _DEAD_USAGE * self.usage.mean()).nonzero()[:, 0]
-        if len(dead) == 0:
-            return
-        picks = torch.randperm(len(candidates), device=candidates.device)[: len(dead)]
-        # The last column marks the rows that are filled: processes differ in how many candidates they have.
-        fresh = F.pad(F.pad(candidates[picks], (0, 1), value=1.0), (0, 0, 0, len(dead) - len(picks)))
-        if distributed.is_initialized():
-            distributed.broadcast(fresh, src=0)
-        filled = fresh[:, -1] > 0
-        self.embed[dead[filled]] = fresh[filled, :-1].to(self.embed.dtype)
-        self.usage[dead[filled]] = _REVIVED_USAGE * self.usage.mean()
 
 
 class ProjectedCodebook(Codebook):

@@ -1,16 +1,16 @@
 """LACE on bare latents and codebooks."""
 
 from dataclasses import dataclass
-from typing import Unpack
+from typing import Any
 
-import numpy as np
 import torch
 
-from ..segmentation.durations import stack_padded
+from ..segmentation.durations import expand, stack_padded
 from .codebooks import EuclideanCodebook
-from .options import Options, Overrides
+from .losses import straight_through
+from .options import Options
 from .padding import lengths_from_mask
-from .residual import quantize_layers
+from .quantizer import Quantizer, Stack, split_items
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ def quantize(
     latents: torch.Tensor,
     codebooks: torch.Tensor,
     padding_mask: torch.Tensor | None = None,
-    **options: Unpack[Overrides],
+    **options: Any,
 ) -> QuantizerOutput:
     """Quantize with LACE, for any nearest-neighbour residual vector quantizer.
 
@@ -43,7 +43,7 @@ def quantize(
         latents: `(batch, frames, dim)` floats.
         codebooks: `(layers, size, dim)` floats.
         padding_mask: `(batch, frames)`, 1 for real frames and then 0 for padding.
-        options: See `Options`. The defaults are `joint` at rate 0.4, with every layer.
+        options: As in docs/codec.md. The defaults are `joint` at rate 0.4, with every layer.
     """
     if latents.ndim != 3 or codebooks.ndim != 3 or latents.shape[-1] != codebooks.shape[-1]:
         raise ValueError(
@@ -59,13 +59,15 @@ def quantize(
     if not all(values.sum(dtype=torch.float32).isfinite() for values in [*items, codebooks]):
         raise ValueError("The latents or the codebooks hold NaN or infinite values.")
 
-    layers = [EuclideanCodebook(embed) for embed in codebooks.detach()]
-    results = [quantize_layers(item, np.array([len(item)]), layers, chosen) for item in items]
-    quantized = torch.zeros_like(latents)
-    for index, result in enumerate(results):
-        quantized[index, : lengths[index]] = result.latents
+    quantizer = Quantizer([Stack([EuclideanCodebook(embed) for embed in codebooks.detach()])])
+    tokens, quantized = [], torch.zeros_like(latents)
+    for index, item in enumerate(items):
+        (own,) = split_items(quantizer.encode(item, chosen))
+        decoded = quantizer.decode(expand(*own))
+        quantized[index, : len(item)] = straight_through(decoded, item, None if chosen.layerwise else own.durations[0])
+        tokens.append(own)
     return QuantizerOutput(
-        audio_codes=stack_padded([result.codes[0] for result in results]),
-        durations=stack_padded([result.durations[0] for result in results]),
+        audio_codes=stack_padded([own.codes for own in tokens]),
+        durations=stack_padded([own.durations for own in tokens]),
         quantized=quantized,
     )

@@ -1,10 +1,9 @@
 """The options of LACE, and the rules for combining them."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from numbers import Integral, Real
-from typing import Any, TypedDict
+from typing import Any
 
 from ..segmentation import SEGMENTERS, THRESHOLD_SEGMENTERS
 from ..utils.names import check_names
@@ -13,46 +12,43 @@ from ..utils.names import check_names
 MAX_FRAMES = 32_768
 MAX_DURATION = 255
 
-
-class Overrides(TypedDict, total=False):
-    """The options that a call may set. `None` keeps the default. `Options` explains them."""
-
-    segmenter: str | None
-    compression_rate: float | Sequence[float] | None
-    threshold: float | None
-    max_duration: int | None
-    anchor_layer: int | str | None
-    layerwise: bool | None
-    num_quantizers: int | None
-    density_neighbors: int | None
-    density_penalty: float | None
+Overrides = dict[str, Any]
+"""Options by name, for one call. `None` keeps the default."""
 
 
-@dataclass(frozen=True)
-class Options:
-    """A complete and consistent choice of options.
+def _option(default: Any, meaning: str, metavar: str | None = None) -> Any:
+    return field(default=default, metadata={"help": meaning, "metavar": metavar})
 
-    Attributes:
-        num_quantizers: Layers used (the paper's C).
-        segmenter: `"joint"`, `"dp"`, `"cosine"` or `"density"`.
-        compression_rate: Segments per frame (γ), one value or one per layer. 1 is plain RVQ.
-        threshold: τ, for `"cosine"` and `"density"`. When set, it takes the place of the rate.
-        max_duration: The longest segment, in frames (U).
-        anchor_layer: How many layers choose boundaries freely (l*). The rest choose among theirs.
-        layerwise: False is the single-compression baseline: all layers share the first layer's segments.
-        density_neighbors: κ of the density-peak method.
-        density_penalty: β of the density-peak method.
+
+@dataclass(kw_only=True)
+class OptionFields:
+    """Each field here is a field of the codec's config, a keyword of `encode` and `quantize`, and a flag.
+
+    Configs and token sets that were saved before an option existed get its default, so a new option's default must
+    leave the tokens as they were.
     """
 
+    segmenter: str = _option("joint", f"how frames are merged: {', '.join(SEGMENTERS)}", "NAME")
+    compression_rate: float | int | list[float | int] | tuple[float | int, ...] = _option(
+        0.4, "segments per frame, for all layers or for each; 1 is plain RVQ", "RATE[,RATE...]"
+    )
+    threshold: float | int | None = _option(None, "for cosine and density, in place of the rate")
+    max_duration: int = _option(4, "the longest segment", "FRAMES")
+    anchor_layer: int | str = _option("all", "layers that choose boundaries freely; the rest use theirs", "N|all")
+    layerwise: bool = _option(True, "whether each layer has segments of its own")
+    num_quantizers: int | None = _option(None, "layers used", "N")
+    density_neighbors: int = _option(5, "for density, the frames that a frame's density is taken over", "N")
+    density_penalty: float | int = _option(0.2, "for density, how much a peak resists joining a segment", "WEIGHT")
+
+
+OPTION_NAMES = tuple(option.name for option in fields(OptionFields))
+
+
+@dataclass(kw_only=True)
+class Options(OptionFields):
+    """A complete and consistent choice of options. docs/codec.md explains each."""
+
     num_quantizers: int
-    segmenter: str = "joint"
-    compression_rate: float | Sequence[float] = 0.4
-    threshold: float | None = None
-    max_duration: int = 4
-    anchor_layer: int | str = "all"
-    layerwise: bool = True
-    density_neighbors: int = 5
-    density_penalty: float = 0.2
 
     def __post_init__(self) -> None:
         if self.segmenter not in SEGMENTERS:
@@ -106,7 +102,7 @@ class Options:
 
     def override(self, overrides: Overrides, num_codebooks: int) -> "Options":
         """These options as defaults, under the overrides of one call. A default gives way to any override."""
-        check_names(overrides, [field.name for field in fields(self)], "option")
+        check_names(overrides, OPTION_NAMES, "option")
         given: dict[str, Any] = {name: value for name, value in overrides.items() if value is not None}
         if "threshold" in given and "compression_rate" in given:
             raise ValueError("threshold takes the place of compression_rate. Give only one of them.")

@@ -15,15 +15,15 @@ def segment_density(frames: torch.Tensor, plan: Plan, codebook: CodeScorer) -> S
 
     Under anchors, the frames between two anchors move as one: they join a segment if all of them qualify.
     """
+    neighbors, penalty = plan.options["density_neighbors"], plan.options["density_penalty"]
     units = F.normalize(frames, dim=-1)
-    offsets = plan.offsets
-    densities = torch.cat([local_density(item, plan.density_neighbors) for item in units.split(plan.lengths.tolist())])
-    peaks = peak_scores(densities.cpu().double().numpy(), offsets)
+    densities = torch.cat([local_density(item, neighbors) for item in units.split(plan.lengths.tolist())])
+    lags = [(units * units.roll(-lag, 0)).sum(-1) for lag in range(plan.max_duration)]
+    on_host = torch.stack([densities, *lags]).cpu().double().numpy()
+    peaks, similarity = peak_scores(on_host[0], plan.offsets), (1 + on_host[1:]) / 2
     order = np.argsort(-peaks, kind="stable")
     items = np.arange(len(plan.lengths)).repeat(plan.lengths)
-    lags = [(units * units.roll(-lag, 0)).sum(-1) for lag in range(plan.max_duration)]
-    similarity = (1 + torch.stack(lags).cpu().double().numpy()) / 2
-    penalties = plan.density_penalty * peaks
+    penalties = penalty * peaks
 
     def split(thresholds: Floats) -> Bools:
         return _grow(order, similarity, thresholds[items] + penalties, items, plan.anchors)
@@ -31,7 +31,7 @@ def segment_density(frames: torch.Tensor, plan: Plan, codebook: CodeScorer) -> S
     if plan.threshold is not None:
         return Segments(split(np.full(len(plan.lengths), float(plan.threshold))))
     # A peak score is at most its item's length, so at the lower bound every frame qualifies.
-    return Segments(search_thresholds(split, plan, -1 - plan.density_penalty * plan.lengths.max(), 2))
+    return Segments(search_thresholds(split, plan, -1 - penalty * plan.lengths.max(), 2))
 
 
 def local_density(units: torch.Tensor, neighbors: int) -> torch.Tensor:

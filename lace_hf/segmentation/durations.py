@@ -9,7 +9,7 @@ from .plan import Bools
 
 def to_durations(ends: Bools, device: torch.device) -> torch.Tensor:
     """`(frames,)` segment ends to `(segments,)` durations in frames."""
-    return torch.from_numpy(np.diff(np.flatnonzero(ends), prepend=-1)).to(device)
+    return torch.from_numpy(np.diff(np.flatnonzero(ends), prepend=-1)).to(device, non_blocking=True)
 
 
 def pool(frames: torch.Tensor, durations: torch.Tensor) -> torch.Tensor:

@@ -1,8 +1,8 @@
 """What a segmenter is asked for, and what it returns."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
 
 import numba
 import numpy as np
@@ -25,8 +25,7 @@ class Plan:
         counts: `(batch,)` segments wanted per item. Not read when `threshold` is set.
         max_duration: The longest segment, in frames (the paper's U).
         threshold: τ, for the segmenters that take one in place of a count.
-        density_neighbors: κ of the density-peak method.
-        density_penalty: β of the density-peak method.
+        options: All of the call's options by name, for a segmenter that has some of its own.
     """
 
     lengths: Ints
@@ -34,8 +33,7 @@ class Plan:
     counts: Ints
     max_duration: int
     threshold: float | None = None
-    density_neighbors: int = 5
-    density_penalty: float = 0.2
+    options: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def offsets(self) -> Ints:

@@ -16,9 +16,9 @@ from lace_hf.conversion.espnet import read_part
 from lace_hf.data.speech import hub_id_of
 from lace_hf.hub.bundled import BUNDLED_CODECS
 from lace_hf.hub.source import Source
+from lace_hf.quantization.losses import Draw
 from lace_hf.quantization.options import Overrides
 from lace_hf.quantization.paper import TABLE_1_ROWS
-from lace_hf.quantization.residual import Draw
 from lace_hf.segmentation import THRESHOLD_SEGMENTERS
 
 from ..loop.optimizers import learning_rate

@@ -1,0 +1,34 @@
+"""A padded batch of audio to its clips, and back."""
+
+from collections.abc import Sequence
+
+import torch
+from torch.nn import functional as F
+
+from ..quantization.padding import lengths_from_mask
+from ..segmentation.durations import stack_padded
+
+
+def split_clips(input_values: torch.Tensor, padding_mask: torch.Tensor | None) -> list[torch.Tensor]:
+    """The `(samples,)` clips of a `(batch, 1, samples)` batch, without their padding."""
+    if not isinstance(input_values, torch.Tensor) or not input_values.is_floating_point():
+        raise ValueError('input_values must be a float tensor. Call the feature extractor with return_tensors="pt".')
+    if input_values.ndim != 3 or input_values.shape[1] != 1:
+        raise ValueError(
+            f"input_values must have shape (batch, 1, samples), not {tuple(input_values.shape)}. "
+            "The codec is mono: make each channel an item of the batch."
+        )
+    if input_values.numel() == 0:
+        raise ValueError("The audio is empty.")
+    lengths = lengths_from_mask(padding_mask, len(input_values), input_values.shape[-1])
+    clips = [item[0, :length] for item, length in zip(input_values, lengths, strict=True)]
+    is_finite = torch.stack([clip.isfinite().all() for clip in clips]).tolist()
+    if not all(is_finite):
+        raise ValueError(f"Item {is_finite.index(False)} holds NaN or infinite samples.")
+    return clips
+
+
+def pad_to_frames(clips: Sequence[torch.Tensor], hop_length: int) -> torch.Tensor:
+    """`(samples,)` clips to `(batch, frames * hop_length)` float32, with zeros after each."""
+    audio = stack_padded(list(clips)).float()
+    return F.pad(audio, (0, -audio.shape[-1] % hop_length))
