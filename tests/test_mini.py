@@ -68,7 +68,9 @@ def test_only_layerwise_boundaries_go_below_the_pooling_floor(mini, segmenter):
     assert run()[0] < 0.8 * floor
 
 
-@pytest.mark.parametrize(("segmenter", "layerwise"), [("cosine", True), ("cosine", False), ("density", True)])
+@pytest.mark.parametrize(
+    ("segmenter", "layerwise"), [("cosine", True), ("cosine", False), ("density", True), ("dp", True), ("joint", True)]
+)
 def test_a_calibrated_threshold_gives_its_mean_rate(mini, segmenter, layerwise):
     options, clips = {"segmenter": segmenter, "layerwise": layerwise, "num_quantizers": 6}, CLIP.view(3, -1)
     threshold, rate = lace_hf.calibrate_threshold(mini, list(clips.numpy()), 0.5, **options)

@@ -186,6 +186,8 @@ class TestOptions:
         assert config.options(threshold=None).threshold == 0.5
         assert config.options(compression_rate=0.5).threshold is None
         assert config.options(segmenter="dp").threshold is None
+        priced = LaceCodecConfig(threshold=2)
+        assert (priced.options(segmenter="dp").threshold, priced.options(segmenter="cosine").threshold) == (2, None)
         assert config.options(layerwise=False).anchor_layer == "all"
         assert config.options(anchor_layer="all").free_layers == 32
 

@@ -175,7 +175,7 @@ def test_the_anchor_counts_layers_through_all_stacks():
         ({"compression_rate": [0.5, 0.3], "num_quantizers": 2, "layerwise": False}, "contradicts layerwise=False"),
         ({"anchor_layer": 2, "layerwise": False}, "contradicts layerwise=False"),
         ({"anchor_layer": 0}, "anchor_layer"),
-        ({"threshold": 0.5}, "threshold is for the cosine and density"),
+        ({"threshold": -0.5}, "price of a segment and must not be negative"),
         ({"threshold": 0.5, "compression_rate": 0.5, "segmenter": "cosine"}, "only one"),
         ({"num_quantizers": 7}, "from 1 to 6"),
         ({"max_duration": 0}, "max_duration"),

@@ -75,6 +75,13 @@ def test_dynamic_programmes_reach_the_cost_of_exhaustive_search(kind, case):
     assert len(found) == nearest
     assert cost(found) == pytest.approx(min(cost(d) for d in candidates if len(d) == nearest), abs=1e-4)
 
+    for price in (0, count / 4):
+        plan = make_plan(len(frames), 1, max_duration, anchors, threshold=price)
+        found = durations_of(kind.split(",")[0], frames, plan, codebook)
+        assert found in candidates
+        least = min(cost(durations) + price * len(durations) for durations in candidates)
+        assert cost(found) + price * len(found) == pytest.approx(least, abs=1e-4)
+
 
 @pytest.mark.parametrize("name", SEGMENTERS)
 @given(cases(), st.none() | st.floats(-1.5, 1.5))
@@ -89,7 +96,9 @@ def test_every_segmenter_obeys_max_duration_and_anchors(name, case, threshold):
         assert len(durations) == plan.reachable_counts()[0]
 
 
-@pytest.mark.parametrize(("name", "threshold"), [("dp", None), ("joint", None), ("cosine", None), ("density", 0.3)])
+@pytest.mark.parametrize(
+    ("name", "threshold"), [("dp", None), ("joint", None), ("joint", 1.0), ("cosine", None), ("density", 0.3)]
+)
 def test_a_packed_batch_is_segmented_like_its_items(name, threshold):
     torch.manual_seed(0)
     lengths = np.array([13, 1, 40, 2])

@@ -1,4 +1,4 @@
-"""One threshold for a whole corpus, as the paper uses with the cosine and density methods."""
+"""One threshold for a whole corpus, as the paper uses with the cosine and density methods, or one price."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from ..quantization.options import Options
+from ..segmentation import THRESHOLD_SEGMENTERS
 from .modeling_lace_codec import LaceCodecModel
 
 _TOLERANCE = 0.001
@@ -24,13 +26,13 @@ class Calibration(NamedTuple):
 def calibrate_threshold(
     codec: LaceCodecModel, clips: Sequence[torch.Tensor | np.ndarray], mean_rate: float, **options: Any
 ) -> Calibration:
-    """Find the threshold τ whose segments per frame, over all clips and layers, come nearest to `mean_rate`.
+    """Find the threshold whose segments per frame, over all clips and layers, come nearest to `mean_rate`.
 
     Args:
         codec: The model.
         clips: `(samples,)` floats at its sampling rate.
         mean_rate: The compression rate wanted. Density peaks may not get down to the lowest, so check the result.
-        options: As for `encode`. The segmenter must be `"cosine"` or `"density"`.
+        options: As for `encode`.
     """
     if options.get("compression_rate") is not None or options.get("threshold") is not None:
         raise ValueError("Calibration finds the threshold for mean_rate. Give no compression_rate or threshold.")
@@ -40,20 +42,28 @@ def calibrate_threshold(
     if not windows:
         raise ValueError("Calibration needs at least one clip.")
     latents, lengths = torch.cat(windows), np.array([len(window) for window in windows])
+    energy = float(latents.square().sum(-1).mean())
 
-    def trial(threshold: float) -> Calibration:
+    def trial(place: float) -> Calibration:
+        # Prices span many powers of ten, and a higher one gives fewer segments.
+        threshold = place if chosen.segmenter in THRESHOLD_SEGMENTERS else energy * 10**-place
         layers = codec.quantizer.encode(latents, replace(chosen, threshold=threshold), lengths)
-        segments = sum(len(layer.codes) for layer in layers)
-        return Calibration(threshold, segments / (len(latents) * chosen.num_quantizers))
+        return Calibration(threshold, sum(len(layer.codes) for layer in layers) / (len(latents) * len(layers)))
 
-    # A cosine lies in [-1, 1], and the density method subtracts up to β times a length from its similarity.
-    low, high = -1 - (chosen.segmenter == "density") * chosen.density_penalty * float(lengths.max()), 1.001
+    low, high = _search_range(chosen, lengths)
     trials = [trial(low)]
     while len(trials) < _MAX_ROUNDS and trials[0].compression_rate < mean_rate:
         if abs(trials[-1].compression_rate - mean_rate) <= _TOLERANCE:
             break
-        trials.append(trial((low + high) / 2))
-        low, high = (
-            (trials[-1].threshold, high) if trials[-1].compression_rate < mean_rate else (low, trials[-1].threshold)
-        )
+        middle = (low + high) / 2
+        trials.append(trial(middle))
+        low, high = (middle, high) if trials[-1].compression_rate < mean_rate else (low, middle)
     return min(trials, key=lambda each: abs(each.compression_rate - mean_rate))
+
+
+def _search_range(options: Options, lengths: np.ndarray) -> tuple[float, float]:
+    """The places that give the fewest segments and the most."""
+    if options.segmenter not in THRESHOLD_SEGMENTERS:
+        return -3.0, 9.0
+    # A cosine lies in [-1, 1], and the density method subtracts up to β times a length from its similarity.
+    return -1 - (options.segmenter == "density") * options.density_penalty * float(lengths.max()), 1.001

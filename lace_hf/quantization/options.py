@@ -32,7 +32,7 @@ class OptionFields:
     compression_rate: float | int | list[float | int] | tuple[float | int, ...] = _option(
         0.4, "segments per frame, for all layers or for each; 1 is plain RVQ", "RATE[,RATE...]"
     )
-    threshold: float | int | None = _option(None, "for cosine and density, in place of the rate")
+    threshold: float | int | None = _option(None, "in place of the rate: a segment's price, or a similarity")
     max_duration: int = _option(4, "the longest segment", "FRAMES")
     anchor_layer: int | str = _option("all", "layers that choose boundaries freely; the rest use theirs", "N|all")
     layerwise: bool = _option(True, "whether each layer has segments of its own")
@@ -68,9 +68,8 @@ class Options(OptionFields):
             self._check_rates()
         elif not _is_number(self.threshold):
             raise ValueError(f"threshold must be a finite number, not {self.threshold!r}.")
-        elif self.segmenter not in THRESHOLD_SEGMENTERS:
-            takers = " and ".join(THRESHOLD_SEGMENTERS)
-            raise ValueError(f"threshold is for the {takers} segmenters; {self.segmenter} takes compression_rate.")
+        elif self.threshold < 0 and self.segmenter not in THRESHOLD_SEGMENTERS:
+            raise ValueError(f"For {self.segmenter}, threshold is the price of a segment and must not be negative.")
 
     def _check_rates(self) -> None:
         if len(self.rates) != self.num_quantizers:
@@ -109,7 +108,9 @@ class Options(OptionFields):
         if hasattr(given.get("compression_rate"), "tolist"):
             given["compression_rate"] = given["compression_rate"].tolist()
 
-        if "compression_rate" in given or given.get("segmenter", self.segmenter) not in THRESHOLD_SEGMENTERS:
+        # A similarity makes no sense as a price, nor a price as a similarity.
+        kinds = {name in THRESHOLD_SEGMENTERS for name in (self.segmenter, given.get("segmenter", self.segmenter))}
+        if "compression_rate" in given or len(kinds) > 1:
             given.setdefault("threshold", None)
         depth = given.get("num_quantizers", self.num_quantizers)
         _check_count("num_quantizers", depth, num_codebooks)

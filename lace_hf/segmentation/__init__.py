@@ -17,5 +17,6 @@ SEGMENTERS: dict[str, Segmenter] = {
     "density": segment_density,
 }
 THRESHOLD_SEGMENTERS = ("cosine", "density")
+"""Those whose threshold is a similarity, τ. For the others it is the price of a segment, in squared error."""
 
 __all__ = ["SEGMENTERS", "THRESHOLD_SEGMENTERS", "Plan", "Segmenter", "Segments", "segment_counts"]

@@ -49,11 +49,34 @@ def _lag_distances_fused(frames: np.ndarray, max_duration: int) -> Floats:
 def cheapest_ends(costs: Floats, plan: Plan) -> Bools:
     """The `ends` of least total cost, for a table laid out like that of `pooling_costs`.
 
-    Among equal costs, the last segment is the shortest, then the one before it, and so on.
+    With a threshold, each segment costs that much more and their number is free. Among equal costs, the last segment
+    is the shortest, then the one before it, and so on.
     """
     # A diverged training step must still get valid segments, so that it ends in a loss that can be skipped.
     finite = np.nan_to_num(costs, nan=0.0, posinf=0.0, neginf=0.0)
-    return _solve(np.where(plan.anchors, finite, np.inf), plan.offsets, plan.reachable_counts())
+    allowed = np.where(plan.anchors, finite, np.inf)
+    if plan.threshold is None:
+        return _solve(allowed, plan.offsets, plan.reachable_counts())
+    return _solve_priced(allowed + plan.threshold, plan.offsets)
+
+
+@numba.njit(cache=True, nogil=True)
+def _solve_priced(costs: Floats, offsets: Ints) -> Bools:
+    """With no count to track, time and memory are linear in the frames."""
+    ends = np.zeros(costs.shape[1], np.bool_)
+    for item in range(len(offsets) - 1):
+        offset, length = offsets[item], offsets[item + 1] - offsets[item]
+        best, choice = np.full(length + 1, np.inf), np.ones(length + 1, np.uint8)
+        best[0] = 0.0
+        for end in range(1, length + 1):
+            for size in range(1, min(len(costs), end) + 1):
+                total = best[end - size] + costs[size - 1, offset + end - 1]
+                if total < best[end]:
+                    best[end], choice[end] = total, size
+        while length > 0:
+            ends[offset + length - 1] = True
+            length -= choice[length]
+    return ends
 
 
 @numba.njit(cache=True, nogil=True)
