@@ -10,6 +10,7 @@ import torch
 from ..codec.configuration_lace_codec import LaceCodecConfig
 from ..hub.bundled import DEFAULT_CODEC
 from ..quantization.options import OPTION_NAMES, OptionFields, Overrides
+from ..utils.processes import choose_device
 
 Action = Callable[[argparse.Namespace], None]
 """What a command does. A command is a function that adds its arguments to a parser and returns its action."""
@@ -24,7 +25,9 @@ def add_force(parser: argparse.ArgumentParser) -> None:
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", type=_device, default="cpu", help="a torch device, such as cuda (default: cpu)")
+    hint = "a torch device, such as cuda (default: cpu, or the GPU that `accelerate launch` gives)"
+    # argparse converts a default too, if it is a string.
+    parser.add_argument("--device", type=_device, default="", help=hint)
 
 
 def add_codec_options(parser: argparse.ArgumentParser) -> None:
@@ -58,6 +61,6 @@ def _option_value(text: str) -> Any:
 
 def _device(text: str) -> torch.device:
     try:
-        return torch.empty(0, device=text).device
+        return torch.empty(0, device=choose_device(text or None)).device
     except (RuntimeError, AssertionError):  # A build of torch without CUDA raises the second.
         raise argparse.ArgumentTypeError(f"torch has no device {text!r} on this machine") from None

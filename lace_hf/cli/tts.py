@@ -10,6 +10,7 @@ from ..hub.bundled import DEFAULT_TTS, MINI_VOICES
 from ..tts import speaking
 from ..tts.loading import load_tts
 from ..utils.atomic import atomic_file, check_free
+from ..utils.processes import processes
 from .options import Action, add_codec_options, add_device, add_force, add_model, codec_options
 
 # The paper's best setting for TTS. With no anchor, the union of the layers' boundaries is nearly every frame.
@@ -29,10 +30,10 @@ def tokenize(parser: ArgumentParser) -> Action:
     add_codec_options(parser)
 
     def run(arguments: Namespace) -> None:
-        from ..data.token_sets import processes, write_tokens
+        from ..data.token_sets import write_tokens
 
         state = processes()
-        codec = load_codec(arguments.model).to(state.device if state.num_processes > 1 else arguments.device)
+        codec = load_codec(arguments.model).to(arguments.device)
         options = codec_options(arguments, codec.config)
         if options.get("compression_rate") is None and options.get("threshold") is None:
             options["compression_rate"] = _TTS_RATE

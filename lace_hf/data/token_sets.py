@@ -7,7 +7,6 @@ import shutil
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
-from datetime import timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,13 +19,13 @@ from ..codec.tokens import union_align
 from ..quantization.options import OptionFields, Overrides
 from ..utils.atomic import PARTIAL_PREFIX, atomic_file
 from ..utils.extras import needs_extra
+from ..utils.processes import processes
 from .speech import hub_id_of, load_speech
 
 with needs_extra("train"):
     import datasets
     import pyarrow as pa
     import pyarrow.parquet as pq
-    from accelerate import PartialState
 
 VERSION = 1
 _RECORD = "lace_tokens.json"
@@ -51,12 +50,6 @@ class Report(NamedTuple):
     clips: int
     without_text: int
     unreadable: list[tuple[str, str]]
-
-
-def processes() -> PartialState:
-    """The processes that `accelerate launch` started, or this one alone. Some may wait hours for the slowest."""
-    # Unless it is told to use CPUs, Accelerate lets each process without a GPU believe that it is alone.
-    return PartialState(cpu=not torch.cuda.is_available(), timeout=timedelta(hours=24))
 
 
 def write_tokens(

@@ -1,0 +1,40 @@
+"""The processes that `accelerate launch` starts, and the device of each."""
+
+import os
+from datetime import timedelta
+from typing import TYPE_CHECKING
+
+import torch
+
+from .extras import needs_extra
+
+if TYPE_CHECKING:
+    from accelerate import PartialState
+
+PATIENCE = timedelta(hours=24)
+"""How long a process waits for the others. One of them may be downloading a corpus."""
+
+
+def processes() -> "PartialState":
+    """The processes that `accelerate launch` started, or this one alone."""
+    with needs_extra("train"):
+        from accelerate import PartialState
+
+    # Unless it is told to use CPUs, Accelerate lets each process without a GPU believe that it is alone.
+    return PartialState(cpu=not _may_use_gpu(), timeout=PATIENCE)
+
+
+def choose_device(name: str | None = None) -> torch.device:
+    """The device that is named, or else the GPU that `accelerate launch` gives this process, or else the CPU.
+
+    Under the launcher, a plain `cuda` is this process's own GPU too. This waits for no other process.
+    """
+    # `accelerate launch` sets the first variable even for one process, which gets no rank. torchrun sets only a rank.
+    is_launched = "ACCELERATE_DYNAMO_BACKEND" in os.environ or "LOCAL_RANK" in os.environ
+    if name in (None, "cuda") and is_launched and _may_use_gpu():
+        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+    return torch.device(name or "cpu")
+
+
+def _may_use_gpu() -> bool:
+    return torch.cuda.is_available() and os.environ.get("ACCELERATE_USE_CPU", "").lower() not in ("1", "true")
