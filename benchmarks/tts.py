@@ -53,18 +53,18 @@ def steered(model: lace_hf.LaceTTSForCausalLM, durations: list[int]) -> Iterator
     cycle, marks = itertools.cycle(durations), []
     never_end(model)
     choices = torch.eye(model.max_duration, device=model.device)
-    heads = model.heads
+    predict_steps = model.predict_steps
 
-    def timed_heads(*inputs: Any) -> Logits:
-        logits = heads(*inputs)
+    def timed_steps(*inputs: Any) -> Logits:
+        logits = predict_steps(*inputs)
         marks.append(time.perf_counter())
         return logits._replace(durations=logits.durations + 1e4 * choices[next(cycle) - 1])
 
     hook = model.decoder.register_forward_pre_hook(lambda *_: marks.append(time.perf_counter()))
-    model.heads = timed_heads  # type: ignore[method-assign,assignment]
+    model.predict_steps = timed_steps  # type: ignore[method-assign,assignment]
     yield marks
     hook.remove()
-    del model.heads
+    del model.predict_steps
 
 
 def generation(model: lace_hf.LaceTTSForCausalLM, seconds: float) -> str:

@@ -9,9 +9,9 @@ from transformers import CompileConfig
 import lace_hf
 from lace_hf import PAPER_SAMPLING
 from lace_hf.cli.main import run
+from lace_hf.tts.generation_state import GenerationState
 from lace_hf.tts.sampling import Sampling, draw, draw_codes, draw_durations, draw_moves
-from lace_hf.tts.speaking import split_text
-from lace_hf.tts.unfolding import Unfolding
+from lace_hf.tts.text.sentences import split_text
 
 from .helpers import HOP, SMALL_MODEL, speech, tiny_tts
 from .test_tts_model import collate, example
@@ -47,8 +47,8 @@ def _seed():
 @pytest.mark.parametrize("reference", [0, 2, 9])
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 def test_cached_logits_equal_teacher_forced_ones(any_tts, reference, cache, monkeypatch):
-    seen, advance = [], Unfolding.advance
-    monkeypatch.setattr(Unfolding, "advance", lambda self, logits: seen.append(logits) or advance(self, logits))
+    seen, advance = [], GenerationState.advance
+    monkeypatch.setattr(GenerationState, "advance", lambda self, logits: seen.append(logits) or advance(self, logits))
     inputs = collate([prompt(3, reference), prompt(18, 5)])
     output = any_tts.generate(**inputs, cache_implementation=cache, max_new_tokens=12, seed=0, temperature=50)
     with torch.no_grad():
@@ -220,6 +220,23 @@ class TestLongText:
         assert references[1] is references[2] is not None
         assert references[0] is (None if voice is None else references[1])
         assert calls[1]["reference_durations"][0, 0].sum() <= 225
+
+    def test_a_short_first_sentence_gives_way_to_a_longer_reference(self, tts, monkeypatch):
+        steady = biased(tts, end=-30)
+        steady.duration_head.bias.data[2] += 30
+        # Each segment lasts 3 frames, or 0.04 s. The fourth sentence is the first of 1.5 s or more.
+        segments, references, spoken = iter([5, 3, 10, 40, 50, 2]), [], []
+
+        def generate(**inputs):
+            references.append(inputs.get("reference_codes"))
+            spoken.append(steady.generate(**inputs, max_new_tokens=next(segments)))
+            return spoken[-1]
+
+        monkeypatch.setattr(tts, "generate", generate)
+        parts = list(lace_hf.speak(tts, "This is a sentence. " * 6, seed=0))
+        assert [len(part.audio) / 24_000 for part in parts] == [0.2, 0.12, 0.4, 1.6, 2, 0.08]
+        assert references[0] is None
+        assert [each.tolist() for each in references[1:]] == [spoken[n].audio_codes.tolist() for n in (0, 0, 2, 3, 3)]
 
 
 class TestCommand:

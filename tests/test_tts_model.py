@@ -132,9 +132,17 @@ def test_text_dropout_hides_the_text_in_training_alone():
     assert torch.equal(tts.train()(**inputs).logits, tts(**other).logits)
 
 
+@pytest.mark.parametrize(("options", "aids"), [({}, []), (SMALL_MODEL, ["hold_head", "tracker"])])
+def test_the_parameters_keep_the_order_that_saved_optimizer_states_depend_on(options, aids):
+    names = [name.split(".")[0] for name, _ in tiny_tts(**options).named_parameters()]
+    papers = ["codec", "decoder", "codes", "embed_marks", "embed_durations", "duration_head"]
+    assert list(dict.fromkeys(names)) == papers + aids
+
+
 def test_the_defaults_are_the_papers():
     with torch.device("meta"):
         model = LaceTTSForCausalLM(LaceTTSConfig())
+    assert model.aids == []
     decoder = model.decoder.config
     sizes = (decoder.num_hidden_layers, decoder.num_attention_heads, decoder.hidden_size, decoder.intermediate_size)
     assert sizes == (24, 16, 1024, 4096)

@@ -7,7 +7,7 @@ import torch
 from transformers import AutoTokenizer
 
 from lace_hf import LacePhonemeTokenizer, LaceTTSConfig
-from lace_hf.tts import phonemes
+from lace_hf.tts.text import phonemes
 
 from .helpers import run_python, speech
 

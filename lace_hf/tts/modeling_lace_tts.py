@@ -18,16 +18,13 @@ from ..codec.tokens import check_tokens, union_align
 from ..hub.auto_map import InstalledCode
 from ..hub.bundled import BUNDLED_CODECS
 from ..utils.names import check_names
-from .codes import CodeTables, TiedCodes, add_holds, scaled_codewords
+from .aids import Aid, build_aids, build_code_layers
+from .aids.guidance import TextDropout
 from .configuration_lace_tts import LaceTTSConfig
 from .delay import apply_delay
 from .generation_lace_tts import LaceGenerationMixin, generation_config_for
-from .losses import speech_losses
-from .steps import Logits, Prompt
-from .tracking import MAX_MOVE, PhonemeTracker, places_of
-
-Reference = tuple[torch.Tensor, torch.Tensor] | None
-"""Aligned `(batch, layers, segments)` codes and `(batch, segments)` durations."""
+from .losses import Targets, speech_losses
+from .steps import Logits, Prompt, PromptParts, Reference, Steps
 
 
 @dataclass
@@ -57,8 +54,9 @@ class LaceTTSForCausalLM(InstalledCode, LaceGenerationMixin, PreTrainedModel):  
     """A decoder that reads a reference utterance's tokens and phonemes, and goes on with codes and durations.
 
     It holds its codec, frozen. The sequence is: a mark, the reference, a mark, the phonemes, and the speech in the
-    delay pattern. The reference is never predicted, so it is not delayed. With `track_phonemes`, the speech follows
-    the first mark, and each step is given its phoneme and the mean of the reference.
+    delay pattern. The reference is never predicted, so it is not delayed.
+
+    This class is the paper's model. The additions for small models are in `aids/`, and the paper's config has none.
     """
 
     config: LaceTTSConfig
@@ -74,13 +72,13 @@ class LaceTTSForCausalLM(InstalledCode, LaceGenerationMixin, PreTrainedModel):  
         self.end_token = config.codec_config.codebook_size
         self.codec = LaceCodecModel(config.codec_config)
         self.decoder = AutoModel.from_config(config.decoder_config())
-        sizes = (self.num_layers, self.end_token, width)
-        self.codes = TiedCodes(*sizes, config.codec_config.latent_size) if config.tie_codewords else CodeTables(*sizes)
+        self.codes = build_code_layers(config)
         self.embed_marks = nn.Embedding(2, width)
         self.embed_durations = nn.Embedding(self.max_duration + 1, width)
         self.duration_head = nn.Linear(width, self.max_duration)
-        self.hold_head = nn.Linear(width, self.num_layers) if config.hold_token else None
-        self.tracker = PhonemeTracker(width, self.max_duration) if config.track_phonemes else None
+        self.text_dropout = TextDropout(config.text_dropout)
+        for name, aid in build_aids(config).items():
+            self.add_module(name, aid)
         # transformers 5.17 knows only the second name, and swallows the first without using the cache.
         takes_cache = "cache" in inspect.signature(self.decoder.forward).parameters
         self._cache_keyword = "cache" if takes_cache else "past_key_values"
@@ -90,46 +88,10 @@ class LaceTTSForCausalLM(InstalledCode, LaceGenerationMixin, PreTrainedModel):  
         self.post_init()
         self.train()
 
-    @classmethod
-    def from_pretrained(cls, *args: Any, **kwargs: Any) -> Any:
-        """Load a saved model as transformers does. The result holds its codec, even if the folder only names it."""
-        loaded: Any = super().from_pretrained(*args, **kwargs)
-        model = loaded[0] if kwargs.get("output_loading_info") else loaded
-        if name := model.config.bundled_codec:
-            check_names([name], BUNDLED_CODECS, "bundled_codec")
-            model.codec.load_state_dict(load_file(Path(BUNDLED_CODECS[name], SAFE_WEIGHTS_NAME)))
-            model.config.bundled_codec = None
-        return loaded
-
-    @classmethod
-    def from_codec(cls, codec: LaceCodecModel, **config_fields: Any) -> "LaceTTSForCausalLM":
-        """A new, untrained model with a copy of `codec`. The codec's default options become those of its tokens."""
-        settable = LaceTTSConfig.__annotations__.keys() - {"codec_config", "bundled_codec"}
-        check_names(config_fields, settable, "config field")
-        model = cls(LaceTTSConfig(codec_config=codec.config, **config_fields))
-        model.codec.load_state_dict(codec.state_dict())
-        return model
-
-    def _init_weights(self, module: nn.Module) -> None:
-        super()._init_weights(module)
-        if isinstance(module, TiedCodes):
-            initialization.zeros_(module.bias)
-
-    def train(self, mode: bool = True) -> Self:
-        """Set the mode of everything but the codec, which stays frozen."""
-        super().train(mode)
-        self.codec.eval().requires_grad_(False)
-        return self
-
-    def get_input_embeddings(self) -> nn.Module:
-        """The phoneme embeddings."""
-        return self.decoder.get_input_embeddings()
-
-    def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
-        """Save a folder that `AutoModelForCausalLM`, `AutoProcessor` and `pipeline` load."""
-        self.codec.record_fingerprint()
-        self.config.codec_config.fingerprints = self.codec.config.fingerprints
-        super().save_pretrained(save_directory, *args, **kwargs)
+    @property
+    def aids(self) -> list[Aid]:
+        """The aids that the config turns on."""
+        return [child for child in self.children() if isinstance(child, Aid)]
 
     def forward(
         self,
@@ -157,26 +119,25 @@ class LaceTTSForCausalLM(InstalledCode, LaceGenerationMixin, PreTrainedModel):  
                 first layer's, its duration adds none either.
         """
         reference = self.reference_tokens(reference_values, reference_mask, reference_codes, reference_durations)
-        has_text = torch.rand(len(input_ids)) >= self.config.text_dropout if self.training else None
-        prompt = self.embed_prompt(input_ids, attention_mask, reference, has_text)
+        prompt = self.embed_prompt(input_ids, attention_mask, reference, self.text_dropout(len(input_ids)))
         if audio_codes is None and durations is None and labels is None:
-            spans = prompt.mask.new_zeros(len(input_ids), 0)
-            delayed, moves = spans[:, None].expand(-1, self.num_layers, -1), spans
+            durations, phoneme_moves = prompt.mask.new_zeros(len(input_ids), 0), None
+            codes = durations[:, None].expand(-1, self.num_layers, -1)
         else:
             check_tokens(audio_codes, durations)  # type: ignore[arg-type]
-            codes, spans = self._aligned(audio_codes, durations)
-            lengths = (spans > 0).sum(-1)
-            # The last layer's last code is predicted after this many inputs. A single layer needs one for its end.
-            tail = max(self.num_layers - 2, 0)
-            delayed = apply_delay(codes, lengths, self.end_token + 1, self.end_token)[..., : spans.shape[1] + tail]
-            moves, spans = F.pad(self._moves(phoneme_moves, spans), (0, tail)), F.pad(spans, (0, tail))
+            codes, durations = self._checked_tokens(audio_codes, durations)
+            for aid in self.aids:
+                aid.check_speech(durations, phoneme_moves)
+            codes, durations = self._delayed(codes, durations)
 
-        inputs = F.pad(delayed, (1, 0), value=self.end_token + 1)
-        steps = self.embed_steps(prompt, inputs, F.pad(spans, (1, 0)), self.guide(prompt, moves, spans))
-        mask = F.pad(prompt.mask, (0, steps.shape[1]), value=1)
-        hidden = self.run_decoder(torch.cat([prompt.embeddings, steps], 1), mask, mask.cumsum(-1) - 1)
-        logits = self.heads(prompt, hidden[:, -steps.shape[1] :], inputs)
-        losses = {} if labels is None else speech_losses(logits, labels.to(codes), spans, moves, self.config)
+        # The first step follows no segment, so the inputs are the speech shifted by one.
+        shifted = F.pad(codes, (1, 0), value=self.end_token + 1), F.pad(durations, (1, 0))
+        steps = Steps(*shifted, self.hints(prompt, durations, phoneme_moves))
+        mask = F.pad(prompt.mask, (0, steps.durations.shape[1]), value=1)
+        logits = self.predict_steps(prompt, steps, mask, mask.cumsum(-1) - 1)
+        losses: dict[str, Any] = {}
+        if labels is not None:
+            losses = self._losses(logits, Targets(labels.to(codes), durations, phoneme_moves))
         return LaceTTSOutput(logits=logits.codes, duration_logits=logits.durations, move_logits=logits.moves, **losses)
 
     def reference_tokens(
@@ -192,7 +153,7 @@ class LaceTTSForCausalLM(InstalledCode, LaceGenerationMixin, PreTrainedModel):  
                 raise ValueError("Give the reference as audio or as tokens, not both.")
             tokens = union_align(self.codec.encode(values, mask))
             codes, durations = tokens.audio_codes, tokens.durations
-        return None if codes is None and durations is None else self._aligned(codes, durations)
+        return None if codes is None and durations is None else self._checked_tokens(codes, durations)
 
     def embed_prompt(
         self,
@@ -211,70 +172,70 @@ class LaceTTSForCausalLM(InstalledCode, LaceGenerationMixin, PreTrainedModel):  
             )
         if reference is not None and len(reference[0]) != len(input_ids):
             raise ValueError(f"There are {len(reference[0])} references for {len(input_ids)} texts.")
-        codewords: Any = None
-        if self.config.tie_codewords:
-            every_code = torch.arange(self.end_token, device=self.device)
-            codewords = scaled_codewords(self.codec.codebooks[: self.num_layers], every_code)
+        codewords = self.codes.prepare(self.codec.codebooks[: self.num_layers])
         ones = input_ids.new_ones(len(input_ids), 1)
 
         def embed_text(ids: torch.Tensor) -> torch.Tensor:
             return self.get_input_embeddings()(ids) * (1 if has_text is None else has_text.to(ids)[:, None, None])
 
-        opening, closing = self.embed_marks(0 * ones), self.embed_marks(ones)
-        voice, voice_mask = opening[:, :0], ones[:, :0]
+        voice_mark, text_mark = self.embed_marks(0 * ones), self.embed_marks(ones)
+        voice, voice_mask = voice_mark[:, :0], ones[:, :0]
         if reference is not None and reference[1].shape[1]:
-            voice = self.codes.embed(reference[0], codewords) + self.embed_durations(reference[1])
-            voice_mask = reference[1].sign()
+            codes, durations = reference
+            voice = self.codes.embed(codes, codewords)[0] + self.embed_durations(durations)
+            voice_mask = durations.sign()
 
-        if self.tracker is None:
-            embeddings = torch.cat([opening, voice, closing, embed_text(input_ids)], 1)
-            return Prompt(embeddings, torch.cat([ones, voice_mask, ones, text_mask], 1), codewords, None)
-        ids, is_place = places_of(input_ids, text_mask)
-        mean = (voice * voice_mask[..., None]).sum(1, True) / voice_mask.sum(1).clamp(min=1)[:, None, None]
-        mean = torch.where(voice_mask.any(1)[:, None, None], self.tracker.hear(mean), closing)
-        return Prompt(opening, ones, codewords, self.tracker.read(embed_text(ids), is_place) + mean)
+        embeddings = torch.cat([voice_mark, voice, text_mark, embed_text(input_ids)], 1)
+        prompt = Prompt(embeddings, torch.cat([ones, voice_mask, ones, text_mask], 1), codewords, for_aids={})
+        parts = PromptParts(voice_mark, voice, voice_mask, text_mark, input_ids, text_mask, embed_text)
+        for aid in self.aids:
+            prompt = aid.edit_prompt(prompt, parts)
+        return prompt
 
-    def guide(self, prompt: Prompt, moves: torch.Tensor, durations: torch.Tensor) -> torch.Tensor | None:
-        """With `track_phonemes`, `(batch, steps + 1, hidden)`: where the speech is, before and after each step."""
-        return None if self.tracker is None else self.tracker.guide(prompt.places, moves, durations)
+    def hints(self, prompt: Prompt, durations: torch.Tensor, moves: torch.Tensor | None) -> list[torch.Tensor]:
+        """What the aids add to the steps' inputs, as in `Aid.hints`."""
+        return [hint for aid in self.aids for hint in aid.hints(prompt, durations, moves)]
 
-    def embed_steps(
-        self, prompt: Prompt, codes: torch.Tensor, durations: torch.Tensor, guide: torch.Tensor | None
-    ) -> torch.Tensor:
-        """`(batch, steps, hidden)` for `(batch, steps)` durations. `codes` may start some steps earlier."""
-        sound = self.codes.embed(codes, prompt.codewords)[:, -durations.shape[1] :]
-        return sound + self.embed_durations(durations) + (0 if guide is None else guide)
-
-    def run_decoder(
-        self, embeddings: torch.Tensor, mask: torch.Tensor, positions: torch.Tensor, cache: Cache | None = None
-    ) -> torch.Tensor:
-        """The decoder's last hidden states. `mask` covers the cached positions too."""
-        inputs = {"inputs_embeds": embeddings, "attention_mask": mask, "position_ids": positions}
-        return self.decoder(**inputs, use_cache=cache is not None, **{self._cache_keyword: cache}).last_hidden_state
-
-    def heads(self, prompt: Prompt, hidden: torch.Tensor, codes: torch.Tensor) -> Logits:
-        """The logits after the last steps of the input `codes`, from their `(batch, steps, hidden)` states."""
-        logits = self.codes.predict(hidden, codes, prompt.codewords)
-        if self.hold_head is not None:
-            logits = add_holds(logits, self.hold_head(hidden), codes)
-        moves = None if self.tracker is None else self.tracker.predict(hidden)
-        return Logits(logits, self.duration_head(hidden), moves)
-
-    def decode_step(
-        self,
-        prompt: Prompt,
-        codes: torch.Tensor,
-        durations: torch.Tensor,
-        guide: torch.Tensor | None,
-        mask: torch.Tensor,
-        positions: torch.Tensor,
-        cache: Cache,
+    def predict_steps(
+        self, prompt: Prompt, steps: Steps, mask: torch.Tensor, positions: torch.Tensor, cache: Cache | None = None
     ) -> Logits:
-        """The logits after one more step, with the inputs of `embed_steps` and `run_decoder`. It compiles whole."""
-        hidden = self.run_decoder(self.embed_steps(prompt, codes, durations, guide), mask, positions, cache)
-        return self.heads(prompt, hidden, codes)
+        """Run the decoder over the prompt's embeddings and then `steps`, for the steps' logits. It compiles whole.
 
-    def _aligned(self, codes: torch.Tensor | None, durations: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
+        `positions` are those of these inputs, and `mask` also covers any that are in the `cache`.
+        """
+        count = steps.durations.shape[1]
+        codes, features = self.codes.embed(steps.codes, prompt.codewords)
+        speech = sum(steps.hints, codes[:, -count:] + self.embed_durations(steps.durations))
+        hidden = self.decoder(
+            inputs_embeds=torch.cat([prompt.embeddings, speech], 1),
+            attention_mask=mask,
+            position_ids=positions,
+            use_cache=cache is not None,
+            **{self._cache_keyword: cache},
+        ).last_hidden_state[:, -count:]
+        logits = {"codes": self.codes.predict(hidden, features, prompt.codewords)}
+        for aid in self.aids:
+            logits.update(aid.predict(hidden, steps.codes, logits["codes"]))
+        return Logits(durations=self.duration_head(hidden), **logits)
+
+    def _losses(self, logits: Logits, targets: Targets) -> dict[str, Any]:
+        terms = speech_losses(logits, targets, self.config.focal_gamma)
+        for aid in self.aids:
+            terms |= aid.losses(logits, targets)
+        weights = {"duration_loss": self.config.duration_loss_weight}
+        return terms | {"loss": sum(weights.get(name, 1) * term for name, term in terms.items())}
+
+    def _delayed(self, codes: torch.Tensor, durations: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """The codes in the delay pattern, and the durations padded to as many steps."""
+        # The last layer's last code is predicted after this many more inputs. A single layer needs one for its end.
+        tail = max(self.num_layers - 2, 0)
+        delayed = apply_delay(codes, (durations > 0).sum(-1), before=self.end_token + 1, after=self.end_token)
+        return delayed[..., : durations.shape[1] + tail], F.pad(durations, (0, tail))
+
+    def _checked_tokens(
+        self, codes: torch.Tensor | None, durations: torch.Tensor | None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Aligned tokens on the model's device, with one `(batch, segments)` row of durations for all layers."""
         if codes is None or durations is None or codes.shape != durations.shape or codes.ndim != 3:
             raise ValueError("Codes and durations come together, both as (batch, layers, segments).")
         if codes.shape[1] != self.num_layers:
@@ -286,12 +247,45 @@ class LaceTTSForCausalLM(InstalledCode, LaceGenerationMixin, PreTrainedModel):  
             raise ValueError(f"Codes must be from 0 to {self.end_token - 1}, and durations up to {self.max_duration}.")
         return codes.long(), durations.long()
 
-    def _moves(self, moves: torch.Tensor | None, durations: torch.Tensor) -> torch.Tensor:
-        if self.tracker is None:
-            return torch.zeros_like(durations)
-        if moves is None or moves.shape != durations.shape or ((moves < 0) | (moves > MAX_MOVE)).any():
-            raise ValueError(
-                f"This model tracks phonemes, so speech needs phoneme_moves: (batch, segments), from 0 to {MAX_MOVE}. "
-                "`generate` returns them, and training/tts/aligner.py finds them for recorded speech."
-            )
-        return moves.to(durations) * durations.sign()
+    @classmethod
+    def from_pretrained(cls, *args: Any, **kwargs: Any) -> Any:
+        """Load a saved model as transformers does. The result holds its codec, even if the folder only names it."""
+        loaded: Any = super().from_pretrained(*args, **kwargs)
+        model = loaded[0] if kwargs.get("output_loading_info") else loaded
+        if name := model.config.bundled_codec:
+            check_names([name], BUNDLED_CODECS, "bundled_codec")
+            model.codec.load_state_dict(load_file(Path(BUNDLED_CODECS[name], SAFE_WEIGHTS_NAME)))
+            model.config.bundled_codec = None
+        return loaded
+
+    @classmethod
+    def from_codec(cls, codec: LaceCodecModel, **config_fields: Any) -> "LaceTTSForCausalLM":
+        """A new, untrained model with a copy of `codec`. The codec's default options become those of its tokens."""
+        settable = LaceTTSConfig.__annotations__.keys() - {"codec_config", "bundled_codec"}
+        check_names(config_fields, settable, "config field")
+        model = cls(LaceTTSConfig(codec_config=codec.config, **config_fields))
+        model.codec.load_state_dict(codec.state_dict())
+        return model
+
+    def _init_weights(self, module: nn.Module) -> None:
+        super()._init_weights(module)
+        # transformers knows only torch's own layers, and the code layers may hold a bias beside those.
+        if module is self.codes:
+            for bias in module.parameters(recurse=False):
+                initialization.zeros_(bias)
+
+    def train(self, mode: bool = True) -> Self:
+        """Set the mode of everything but the codec, which stays frozen."""
+        super().train(mode)
+        self.codec.eval().requires_grad_(False)
+        return self
+
+    def get_input_embeddings(self) -> nn.Module:
+        """The phoneme embeddings."""
+        return self.decoder.get_input_embeddings()
+
+    def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
+        """Save a folder that `AutoModelForCausalLM`, `AutoProcessor` and `pipeline` load."""
+        self.codec.record_fingerprint()
+        self.config.codec_config.fingerprints = self.codec.config.fingerprints
+        super().save_pretrained(save_directory, *args, **kwargs)

@@ -89,7 +89,7 @@ def draw_codes(
         return logits.argmax(-1)
     if sampling.protect_timing and recent.shape[-1]:
         is_repeat = torch.arange(logits.shape[-1], device=logits.device) == recent[..., -1:]
-        repeats = _happens((logits.softmax(-1) * is_repeat).sum(-1), generator)
+        repeats = _bernoulli((logits.softmax(-1) * is_repeat).sum(-1), generator)
         others = logits.masked_fill(is_repeat, -torch.inf)
         new = draw_codes(others, recent, replace(sampling, protect_timing=False), generator)
         return torch.where(repeats, recent[..., -1], new)
@@ -101,24 +101,24 @@ def draw_codes(
         is_stuck = repeats > sampling.repetition_share * sampling.repetition_window
         codes = torch.where(is_stuck, _categorical(tempered[..., choices], generator), codes)
     if sampling.protect_end:
-        codes = codes.masked_fill(_happens(tempered.softmax(-1)[..., end], generator), end)
+        codes = codes.masked_fill(_bernoulli(tempered.softmax(-1)[..., end], generator), end)
     return codes
 
 
 def draw_moves(
-    logits: torch.Tensor, stayed: torch.Tensor, sampling: Sampling, generator: torch.Generator | None
+    logits: torch.Tensor, stay_chance: torch.Tensor, sampling: Sampling, generator: torch.Generator | None
 ) -> torch.Tensor:
     """`(batch, moves)` logits to `(batch,)` moves. Whether to stay is not sharpened, as that would change the pace.
 
-    `stayed` is `(batch,)`: the chance of having stayed on the symbol until now. Each further step is likelier to stay
-    than not, so without sampling the stay gets its median length.
+    `stay_chance` is `(batch,)`: the chance of having stayed on the symbol until now. Each further step is likelier to
+    stay than not, so without sampling the stay gets its median length.
     """
     chance = logits.softmax(-1)[..., 0]
-    stays = _happens(chance, generator) if sampling.do_sample else stayed * chance > 0.5
+    stays = _bernoulli(chance, generator) if sampling.do_sample else stay_chance * chance > 0.5
     return (1 + draw(logits[..., 1:], sampling, generator)) * ~stays
 
 
-def _happens(chances: torch.Tensor, generator: torch.Generator | None) -> torch.Tensor:
+def _bernoulli(chances: torch.Tensor, generator: torch.Generator | None) -> torch.Tensor:
     return torch.rand(chances.shape, device=chances.device, generator=generator) < chances
 
 

@@ -5,7 +5,7 @@ from typing import Any
 from transformers import PreTrainedTokenizer
 
 from ..hub.auto_map import InstalledCode, auto_map
-from .phonemes import PUNCTUATION, phonemize
+from .text.phonemes import PUNCTUATION, phonemize
 
 _PAD = "<pad>"
 # The IPA has whole Unicode blocks for its letters, modifiers and diacritics, and borrows a few letters from others.

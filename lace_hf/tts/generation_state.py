@@ -10,7 +10,7 @@ from .steps import Logits
 _UNKNOWN = 2**31
 
 
-class Unfolding:
+class GenerationState:
     """Takes logits step by step, and keeps what is drawn from them valid.
 
     An item's length is unknown until its first layer ends. The deeper layers then run on until each has as many
@@ -36,48 +36,51 @@ class Unfolding:
         self.codes = max_frames.new_zeros(batch_size, num_layers, self.max_steps)
         self.durations = max_frames.new_zeros(batch_size, self.max_steps)
         self.moves = max_frames.new_zeros(batch_size, self.max_steps)
-        self.stayed = torch.ones_like(max_frames, dtype=torch.float32)
-        self.held = max_frames.new_zeros(batch_size, num_layers)
+        self.stay_chance = torch.ones_like(max_frames, dtype=torch.float32)
+        self.held_frames = max_frames.new_zeros(batch_size, num_layers)
         self.lengths = torch.full_like(max_frames, _UNKNOWN)
         self.was_cut_off = torch.zeros_like(max_frames, dtype=torch.bool)
 
     def advance(self, step_logits: Logits) -> None:
         """Draw one step."""
-        if self.sampling.guidance_scale != 1:
-            step_logits = step_logits.guided(self.sampling.guidance_scale)
         code_logits, duration_logits = step_logits.codes[:, -1], step_logits.durations[:, -1]
         step, end, max_duration = self.step, code_logits.shape[-1] - 1, duration_logits.shape[-1]
         segments = step - self.layers
         self.durations[:, step] = draw_durations(duration_logits.float(), self.sampling, self.generator)
-        spans, previous = self.durations[:, segments.clamp(min=0)], self.codes[..., max(step - 1, 0)]
+        durations, previous = self.durations[:, segments.clamp(min=0)], self.codes[..., max(step - 1, 0)]
 
         logits = code_logits.float().clone()
         # Only the first layer ends the speech, and only after a segment. In a tracking model the moves do.
         may_end = step > 0 and step_logits.moves is None
         logits[:, int(may_end) :, end] = -torch.inf
         if self.sampling.limit_holds:
-            is_spent = (self.held + spans > max_duration) & (self.layers > 0)
-            logits.scatter_add_(-1, previous.clamp(max=end)[..., None], torch.where(is_spent, -torch.inf, 0)[..., None])
+            is_held_too_long = (self.held_frames + durations > max_duration) & (self.layers > 0)
+            penalty = torch.where(is_held_too_long, -torch.inf, 0)
+            logits.scatter_add_(-1, previous.clamp(max=end)[..., None], penalty[..., None])
         codes = draw_codes(logits, self.codes[..., :step], self.sampling, self.generator)
 
-        is_open, chose_end = self.lengths == _UNKNOWN, codes[:, 0] == end
+        is_running, chose_end = self.lengths == _UNKNOWN, codes[:, 0] == end
         if step_logits.moves is not None:
             chose_end = self.moves.sum(-1) >= self.num_places
-            items = torch.arange(len(codes), device=codes.device)
-            move_logits = step_logits.moves[items, -1, self.durations[:, step] - 1].float()
-            self.moves[:, step] = draw_moves(move_logits, self.stayed, self.sampling, self.generator)
-            self.stayed = torch.where(self.moves[:, step] == 0, self.stayed * move_logits.softmax(-1)[:, 0], 1)
-        is_full = (self.durations[:, :step].sum(-1) >= self.max_frames) | (step >= self.sampling.max_new_tokens)
-        self.was_cut_off |= is_open & is_full & ~chose_end
-        self.lengths = self.lengths.masked_fill(is_open & (is_full | chose_end), step)
+            self._draw_move(step_logits.moves[:, -1])
+        is_at_limit = (self.durations[:, :step].sum(-1) >= self.max_frames) | (step >= self.sampling.max_new_tokens)
+        self.was_cut_off |= is_running & is_at_limit & ~chose_end
+        self.lengths = self.lengths.masked_fill(is_running & (is_at_limit | chose_end), step)
 
-        self.held = torch.where(segments < 0, 0, torch.where(codes == previous, self.held, 0) + spans)
+        self.held_frames = torch.where(segments < 0, 0, torch.where(codes == previous, self.held_frames, 0) + durations)
         self.codes[..., step] = codes.masked_fill(segments < 0, end + 1).masked_fill(
             segments >= self.lengths[:, None], end
         )
         self.durations[:, step] *= step < self.lengths
         self.moves[:, step] *= step < self.lengths
         self.step += 1
+
+    def _draw_move(self, logits: torch.Tensor) -> None:
+        """From `(batch, max_duration, moves)` logits, given the duration that this step has drawn."""
+        items = torch.arange(len(logits), device=logits.device)
+        logits = logits[items, self.durations[:, self.step] - 1].float()
+        moves = self.moves[:, self.step] = draw_moves(logits, self.stay_chance, self.sampling, self.generator)
+        self.stay_chance = torch.where(moves == 0, self.stay_chance * logits.softmax(-1)[:, 0], 1)
 
     def last_codes(self, count: int, not_started: int) -> torch.Tensor:
         """`(batch, layers, count)`: the latest steps, as the model's next input."""

@@ -6,8 +6,8 @@ import os
 import threading
 from typing import Any
 
-from ..utils.extras import needs_extra
-from .text import normalize
+from ...utils.extras import needs_extra
+from .normalization import normalize
 
 _LIBRARY_VARIABLE = "PHONEMIZER_ESPEAK_LIBRARY"
 # espeak-ng keeps its state in globals, so threads take turns.
