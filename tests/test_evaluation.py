@@ -13,7 +13,8 @@ from lace_hf.evaluation import synthesis
 from lace_hf.evaluation.corpus import Corpus
 from lace_hf.evaluation.report import results_table
 from lace_hf.evaluation.runner import Evaluator, summarise
-from lace_hf.evaluation.scorers import MetricModels, Pair, Ratio, Unavailable, WordErrors, score_stoi, word_errors
+from lace_hf.evaluation.scorers import SCORERS, MetricModels, Pair, Ratio, Unavailable, WordErrors
+from lace_hf.evaluation.scorers.words import word_errors
 from lace_hf.evaluation.systems import Codec, Opus
 
 from .helpers import speech
@@ -55,7 +56,7 @@ class TestModules:
     def test_stoi_does_not_pass_off_too_little_speech_as_a_score(self):
         clip = np.pad(CLEAN[:3000], (0, 20_000))
         with pytest.raises(ValueError, match="too little speech"):
-            score_stoi(Pair(clip, clip, 24_000))
+            SCORERS["stoi"](MetricModels())(Pair(clip, clip, 24_000))
 
     def test_costs(self):
         durations = [[[2, 1, 0], [1, 1, 1]], [[3], [3]]]

@@ -49,8 +49,12 @@ def add_evaluation(parser: ArgumentParser) -> None:
     add_model(parser)
     add_force(parser)
     add_device(parser)
-    metrics = parser.add_argument_group("metrics (the defaults are the paper's)")
-    metrics.add_argument("--metrics", metavar="NAME,...", help="any of wer, utmos, pesq, stoi and speaker_similarity")
+    metrics = parser.add_argument_group("metrics (the default models are the paper's)")
+    metrics.add_argument(
+        "--metrics",
+        metavar="NAME,...",
+        help="any of wer, utmos, mos, pesq, stoi, speaker_similarity and voice_similarity (default: all that apply)",
+    )
     metrics.add_argument("--asr-model", help="the Whisper for wer (default: openai/whisper-large-v3)")
     metrics.add_argument("--speaker-model", help="for speaker_similarity (default: microsoft/wavlm-base-plus-sv)")
     metrics.add_argument("--trust-remote-code", action="store_true", help="allow utmos, which runs code from GitHub")

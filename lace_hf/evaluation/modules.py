@@ -38,10 +38,10 @@ class _AudioMetric(evaluate.Metric):
         super().__init__(config_name=metric, keep_in_memory=True)
 
     def _info(self) -> evaluate.MetricInfo:
-        references = {"wer": {"references": datasets.Value("string")}, "utmos": {}}.get(self.metric)
-        return _describe(
-            self.metric, predictions=_AUDIO, **({"references": _AUDIO} if references is None else references)
-        )
+        if self.metric in ("mos", "utmos"):
+            return _describe(self.scorer.__doc__, predictions=_AUDIO)
+        references = datasets.Value("string") if self.metric == "wer" else _AUDIO
+        return _describe(self.scorer.__doc__, predictions=_AUDIO, references=references)
 
     def _compute(
         self, predictions: list[Any], sampling_rate: int, references: list[Any] | None = None

@@ -1,5 +1,6 @@
 """Figures. None of them needs a display."""
 
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -58,11 +59,14 @@ def plot_segments(audio: Samples, sampling_rate: int, durations: torch.Tensor, f
 
 def plot_rate_quality(points: Mapping[str, Mapping[str, Any]]) -> Figure:
     """Figure 3, from results named `curve@kbps`: a panel for each metric that was measured."""
-    scorers = next(iter(points.values()))["setup"]["scorers"]
+    scorers = [name for name in COLUMNS if name in next(iter(points.values()))["setup"]["scorers"]]
     if not scorers:
         raise ValueError("None of the metrics is available, so there is nothing to plot.")
-    figure = Figure(figsize=(4.6 * len(scorers), 3.6), layout="constrained")
-    for axes, metric in zip(figure.subplots(1, len(scorers), squeeze=False)[0], scorers, strict=True):
+    height = math.ceil(len(scorers) / 3)
+    width = math.ceil(len(scorers) / height)
+    figure = Figure(figsize=(4.6 * width, 3.6 * height), layout="constrained")
+    for place, metric in enumerate(scorers, 1):
+        axes = figure.add_subplot(height, width, place)
         for curve, (label, colour, style) in _CURVE_STYLES.items():
             rows = [results["metrics"] for name, results in points.items() if name.partition("@")[0] == curve]
             pairs = [(row["bitrate"]["value"] / 1000, row[metric]["value"]) for row in rows]

@@ -18,9 +18,11 @@ class Column(NamedTuple):
 _QUALITY = {
     "wer": Column("WER (%)", 2),
     "utmos": Column("UTMOS", 2),
+    "mos": Column("MOS (predicted)", 2),
     "pesq": Column("PESQ", 2),
     "stoi": Column("STOI", 3),
     "speaker_similarity": Column("SpkSim", 3),
+    "voice_similarity": Column("VoiceSim", 3),
 }
 COLUMNS = {
     "frame_rate": Column("segments/s", 1, has_interval=False),

@@ -15,7 +15,7 @@ from .. import __version__
 from ..utils.atomic import atomic_file, check_free
 from ..utils.names import check_names
 from .corpus import Corpus
-from .scorers import SCORERS, ClipMetric, MetricModels, Pair, Ratio, Unavailable, public_name
+from .scorers import SCORERS, ClipMetric, MetricModels, Pair, Ratio, Unavailable
 from .systems import Clip, System
 
 Results = dict[str, Any]
@@ -33,7 +33,7 @@ class Evaluator:
     def __init__(self, corpus: Corpus, metrics: Iterable[str], metric_models: MetricModels) -> None:
         metrics = list(metrics)
         check_names(metrics, SCORERS, "metric")
-        self.corpus, self.metric_models = corpus, metric_models
+        self.corpus = corpus
         self.scorers: dict[str, ClipMetric] = {}
         self.unavailable: dict[str, str] = {}
         for name in metrics:
@@ -64,8 +64,7 @@ class Evaluator:
         return results
 
     def _setup(self, system: System) -> dict[str, Any]:
-        models = {"wer": self.metric_models.asr_model, "speaker_similarity": self.metric_models.speaker_model}
-        scorers = {name: public_name(models[name]) if name in models else None for name in sorted(self.scorers)}
+        scorers = {name: self.scorers[name].model_name for name in sorted(self.scorers)}
         return {"lace_hf": __version__, "system": system.describe(), "data": self.corpus.describe(), "scorers": scorers}
 
     def _score(self, system: System, clip: Clip) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from .corpus import Corpus
 from .scorers import MetricModels, Pair, Ratio, WordErrors, public_name
 from .systems import Clip, SystemOutput
 
-METRICS = ("wer", "utmos", "speaker_similarity")
+METRICS = ("wer", "utmos", "mos", "speaker_similarity", "voice_similarity")
 
 
 class Speaker:

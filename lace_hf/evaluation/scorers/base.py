@@ -1,0 +1,88 @@
+"""What a scorer takes and gives, and how audio is made ready for it."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from scipy.signal import resample_poly
+
+from ...audio import Samples
+
+RATE = 16_000
+"""The sampling rate of PESQ and of every scoring model."""
+
+PIECE_SECONDS = 40
+"""Bounds a scorer's memory, and leaves an utterance of LibriTTS whole, as the paper does."""
+
+
+class Ratio(NamedTuple):
+    """One clip's share of a corpus figure, which is the sum of the totals over the sum of the weights."""
+
+    total: float
+    weight: float = 1.0
+
+
+class Pair(NamedTuple):
+    """`(samples,)` audio to judge and its reference, both at `sampling_rate`, and what is said."""
+
+    audio: Samples
+    reference: Samples
+    sampling_rate: int
+    text: str = ""
+
+
+@dataclass(frozen=True)
+class MetricModels:
+    """The models behind the metrics. The defaults are the paper's.
+
+    Attributes:
+        trust_remote_code: Allows UTMOS, which `torch.hub` runs from a GitHub repository.
+    """
+
+    asr_model: str = "openai/whisper-large-v3"
+    speaker_model: str = "microsoft/wavlm-base-plus-sv"
+    trust_remote_code: bool = False
+    device: str = "cpu"
+
+
+class ClipMetric:
+    """Scores one clip at a time.
+
+    Attributes:
+        model_name: The model behind the scores, if there is one, as results may publish it.
+    """
+
+    model_name: str | None = None
+
+    def __call__(self, pair: Pair) -> Ratio:
+        raise NotImplementedError
+
+
+def check_signal(clips: list[Samples], sampling_rate: int, seconds: float) -> None:
+    """Raise a `ValueError` if any of the clips is shorter than `seconds`, or silent."""
+    if min(map(len, clips)) < seconds * sampling_rate:
+        raise ValueError(f"shorter than {seconds:g} s")
+    if any(np.ptp(clip) == 0 for clip in clips):
+        raise ValueError("a constant signal")
+
+
+def at_16khz(audio: Samples, sampling_rate: int) -> Samples:
+    return resample_poly(audio, RATE, sampling_rate).astype(np.float32)
+
+
+def pieces(audio: Samples, sampling_rate: int, seconds: float = PIECE_SECONDS) -> list[Samples]:
+    """The fewest pieces of equal length that last at most `seconds`, less those of digital silence."""
+    return [piece for piece, _ in paired_pieces(Pair(audio, audio, sampling_rate), seconds)]
+
+
+def paired_pieces(pair: Pair, seconds: float = PIECE_SECONDS) -> list[tuple[Samples, Samples]]:
+    """The audio and its reference, cut at the same times into the reference's `pieces`.
+
+    Audio that runs on is cut off where the last piece reaches `seconds`.
+    """
+    length, longest = len(pair.reference), round(seconds * pair.sampling_rate)
+    count = math.ceil(length / longest)
+    starts = [index * length // count for index in range(count)]
+    spans = map(slice, starts, [*starts[1:], starts[-1] + longest])
+    return [(pair.audio[span], pair.reference[span]) for span in spans if np.ptp(pair.reference[span]) > 0]

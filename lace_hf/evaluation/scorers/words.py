@@ -1,0 +1,43 @@
+"""Whether the words come through."""
+
+from typing import Any
+
+import torch
+from transformers import AutoModelForSpeechSeq2Seq, AutoProcessor
+from transformers.models.whisper.english_normalizer import BasicTextNormalizer
+
+from .base import RATE, ClipMetric, MetricModels, Pair, Ratio, at_16khz
+from .loading import import_package, loading, public_name
+
+
+class WordErrors(ClipMetric):
+    """WER in percent: Whisper with five beams, and its basic normalizer on both texts."""
+
+    def __init__(self, models: MetricModels) -> None:
+        import_package("jiwer")
+        self.model_name = public_name(models.asr_model)
+        with loading(self.model_name):
+            self.processor: Any = AutoProcessor.from_pretrained(models.asr_model)
+            self.model: Any = AutoModelForSpeechSeq2Seq.from_pretrained(models.asr_model, dtype=torch.float32)
+        self.model.to(models.device)
+
+    def __call__(self, pair: Pair) -> Ratio:
+        if not BasicTextNormalizer()(pair.text).strip():
+            raise ValueError("no transcript")
+        return word_errors(pair.text, self.transcribe(pair))
+
+    def transcribe(self, pair: Pair) -> str:
+        """What Whisper hears. It finds the language itself, and goes through long audio window by window."""
+        audio = at_16khz(pair.audio, pair.sampling_rate)
+        is_long = len(audio) > self.processor.feature_extractor.n_samples
+        whole = {"truncation": False, "padding": "longest"} if is_long else {}
+        inputs = self.processor(audio, sampling_rate=RATE, return_tensors="pt", return_attention_mask=True, **whole)
+        tokens = self.model.generate(**inputs.to(self.model.device), num_beams=5, return_timestamps=is_long)
+        return str(self.processor.batch_decode(tokens, skip_special_tokens=True)[0])
+
+
+def word_errors(said: str, heard: str) -> Ratio:
+    """100 times the word edits between two texts, over the words said."""
+    normalize = BasicTextNormalizer()
+    edits = import_package("jiwer").process_words(normalize(said), normalize(heard))
+    return Ratio(100 * (edits.substitutions + edits.deletions + edits.insertions), len(edits.references[0]))
