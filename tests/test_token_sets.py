@@ -68,6 +68,58 @@ def test_tokenize_lists_unreadable_clips_and_notices_changed_data(corpus, tmp_pa
         tokenize(tmp_path, tmp_path / "new")
 
 
+def test_batches_hold_clips_of_like_length_and_rows_keep_their_order(corpus, tmp_path, monkeypatch):
+    shutil.copytree(corpus / "codec", tmp_path / "codec")
+    (tmp_path / "audio").mkdir()
+    for index, samples in enumerate([9600, 3200, 32_000, 9920, 3520, 8960, 9280]):
+        soundfile.write(tmp_path / f"audio/{index}.wav", speech(samples, 9000 * index), 24_000)
+    # `joint` has exact ties, which rounding decides.
+    alone = read_tokens(tokenize(tmp_path, tmp_path / "alone", "--segmenter dp"))[0].to_list()
+    batches, encode = [], lace_hf.LaceCodecModel.encode
+
+    def watched(codec, audio, mask, batched, **options):
+        batches.append((mask.sum(-1).tolist(), batched))
+        return encode(codec, audio, mask, batched=batched, **options)
+
+    monkeypatch.setattr(lace_hf.LaceCodecModel, "encode", watched)
+    rows, record = read_tokens(tokenize(tmp_path, tmp_path / "together", "--segmenter dp --batch-size 3"))
+    assert batches == [([3200, 3520], True), ([8960, 9280, 9600], True), ([9920], False), ([32_000], False)]
+    assert record["batched"]
+    for row, exact in zip(rows, alone, strict=True):
+        assert (row["id"], row["num_samples"]) == (exact["id"], exact["num_samples"])
+        durations = torch.tensor(row["durations"])
+        assert (durations.shape, durations.min() > 0) == ((4, row["num_segments"]), True)
+        assert durations.sum(-1).tolist() == [row["num_samples"] // 320] * 4
+    assert [rows[index] for index in (0, 4)] == [alone[index] for index in (0, 4)], "the longest of their batches"
+
+
+def test_a_bad_clip_costs_its_batch_nothing(corpus, tmp_path, monkeypatch, capsys):
+    shutil.copytree(corpus, tmp_path, dirs_exist_ok=True)
+    soundfile.write(tmp_path / "audio/1.wav", 3e38 * speech(8000), 24_000, "FLOAT")
+    (tmp_path / "audio/2.wav").write_text("not audio")
+    monkeypatch.setattr("lace_hf.data.batching._POOL_SAMPLES", 20_000)
+    rows, _ = read_tokens(tokenize(tmp_path, tmp_path / "new", "--batch-size 8"))
+    assert rows.to_list() == read_tokens(corpus / "tokens")[0].select([0, 3, 4]).to_list()
+    assert capsys.readouterr().err.count("is left out") == 2
+
+
+def test_a_set_resumes_with_another_batch_size_but_never_mixes_exact_and_batched(corpus, tmp_path):
+    batched = tokenize(corpus, tmp_path / "batched", "--clips-per-file 3 --batch-size 8")
+    min(batched.glob("data/*")).unlink()
+    with pytest.raises(SystemExit, match="in batches"):
+        tokenize(corpus, batched, "--clips-per-file 3")
+    assert len(read_tokens(tokenize(corpus, batched, "--clips-per-file 3 --batch-size 2"))[0]) == 5
+
+    before_batches = shutil.copytree(corpus / "tokens", tmp_path / "old")
+    record = json.loads((before_batches / "lace_tokens.json").read_text())
+    del record["batched"]
+    (before_batches / "lace_tokens.json").write_text(json.dumps(record))
+    min(before_batches.glob("data/*")).unlink()
+    with pytest.raises(SystemExit, match="clip by clip"):
+        tokenize(corpus, before_batches, "--batch-size 2")
+    assert read_tokens(tokenize(corpus, before_batches))[0].to_list() == read_tokens(corpus / "tokens")[0].to_list()
+
+
 @pytest.mark.launch
 def test_two_processes_killed_and_resumed_give_the_rows_of_one(corpus, tmp_path):
     shutil.copytree(corpus / "codec", tmp_path / "codec")

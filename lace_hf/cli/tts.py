@@ -25,6 +25,8 @@ def tokenize(parser: ArgumentParser) -> Action:
     parser.add_argument("--split", help="of LibriTTS (default: the paper's three training subsets)")
     parser.add_argument("--align", action=BooleanOptionalAction, default=True, help="union-align the layers")
     parser.add_argument("--clips-per-file", type=int, default=500, metavar="N", help="(default: %(default)s)")
+    hint = "code N clips of like length together: faster on a GPU, but not exact (default: %(default)s)"
+    parser.add_argument("--batch-size", type=int, default=1, metavar="N", help=hint)
     add_model(parser)
     add_device(parser)
     add_codec_options(parser)
@@ -40,7 +42,7 @@ def tokenize(parser: ArgumentParser) -> Action:
         if options.get("anchor_layer") is None and codec.config.options(**options).layerwise:
             options["anchor_layer"] = _TTS_ANCHOR
         job = (arguments.data, arguments.folder, codec, arguments.split, arguments.align, arguments.clips_per_file)
-        report = write_tokens(*job, **options)
+        report = write_tokens(*job, arguments.batch_size, **options)
         state.destroy_process_group()
         if not state.is_main_process:
             return

@@ -1,25 +1,23 @@
-"""Speech as a parquet data set of tokens, with a record of how they were made. docs/tts.md gives the layout."""
+"""Speech as a parquet data set of tokens, with a record of how they were made. docs/tokens.md gives the layout."""
 
 import glob
 import json
 import os
 import shutil
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
 from tqdm.auto import tqdm
 
-from ..audio import read_mono
 from ..codec.modeling_lace_codec import LaceCodecModel
-from ..codec.tokens import union_align
-from ..quantization.options import OptionFields, Overrides
+from ..quantization.options import OptionFields
 from ..utils.atomic import PARTIAL_PREFIX, atomic_file
 from ..utils.extras import needs_extra
 from ..utils.processes import processes
+from .batching import ClipCoder
 from .speech import hub_id_of, load_speech
 
 with needs_extra("train"):
@@ -59,6 +57,7 @@ def write_tokens(
     split: str | None = None,
     align: bool = True,
     clips_per_file: int = 500,
+    batch_size: int = 1,
     **options: Any,
 ) -> Report:
     """Tokenize speech into `folder`. Run again after an interruption, it keeps the files that are done.
@@ -72,10 +71,13 @@ def write_tokens(
         codec: The model.
         align: Whether to union-align the tokens, as TTS needs.
         clips_per_file: A file is the unit of work and of memory.
+        batch_size: Above 1, up to this many clips of like length in a file are coded together. That is faster on a GPU,
+            but a clip's tokens then depend on its batch.
         options: As for `LaceCodecModel.encode`.
     """
-    if clips_per_file < 1:
-        raise ValueError(f"clips_per_file must be at least 1, not {clips_per_file}.")
+    for name, count in [("clips_per_file", clips_per_file), ("batch_size", batch_size)]:
+        if count < 1:
+            raise ValueError(f"{name} must be at least 1, not {count}.")
     chosen, state = codec.config.options(**options), processes()
     with state.main_process_first():
         speech = load_speech(source, split)
@@ -85,6 +87,8 @@ def write_tokens(
         "fingerprint": codec.fingerprint(),
         "options": asdict(chosen),
         "aligned": align,
+        # Not the size, so that a run that ran out of memory can go on with smaller batches.
+        "batched": batch_size > 1,
         "data": {"hub_id": hub_id_of(source), "split": split, "clips": len(speech), "crc32": _checksum(speech)},
         "clips_per_file": clips_per_file,
         "files": -(-len(speech) // clips_per_file),
@@ -104,7 +108,7 @@ def write_tokens(
     total = sum(map(len, own.values()))
     with tqdm(desc=label, total=total, unit="clip", delay=2, disable=not state.is_main_process) as progress:
         for path, span in own.items():
-            _write_file(path, speech.select(span), lambda clip: _token_row(clip, codec, align, options), progress)
+            _write_file(path, speech.select(span), ClipCoder(codec, options, align, batch_size), progress)
     state.wait_for_everyone()
     return _report(paths, source)
 
@@ -166,14 +170,18 @@ def _read_record(folder: Path) -> dict[str, Any]:
     record: dict[str, Any] = json.loads((folder / _RECORD).read_bytes())
     if record.get("version") != VERSION:
         raise ValueError(f"{folder} has format version {record.get('version')}, which needs a newer lace-hf.")
-    # An option that came after the record was written had its default.
-    return record | {"options": asdict(OptionFields()) | record["options"]}
+    # What came after the record was written had its default.
+    return {"batched": False} | record | {"options": asdict(OptionFields()) | record["options"]}
 
 
 def _claim(folder: Path, record: dict[str, Any]) -> None:
     if (folder / _RECORD).exists():
         before = _read_record(folder)
-        if changed := [key for key in record if before.get(key) != record[key]]:
+        changed = [key for key in record if before.get(key) != record[key]]
+        if changed == ["batched"]:
+            how = "in batches. Give a --batch-size above 1" if before["batched"] else "clip by clip. Drop --batch-size"
+            raise FileExistsError(f"{folder} was coded {how}, or choose another folder.")
+        if changed:
             raise FileExistsError(f"{folder} holds tokens that differ in {', '.join(changed)}. Choose another folder.")
     elif folder.exists() and any(folder.iterdir()):
         raise FileExistsError(f"{folder} is not empty and holds no tokens. Choose another folder.")
@@ -186,35 +194,21 @@ def _claim(folder: Path, record: dict[str, Any]) -> None:
         shutil.rmtree(left_by_a_kill)
 
 
-def _write_file(
-    path: Path, clips: datasets.Dataset, to_row: Callable[[dict[str, Any]], dict[str, Any]], progress: tqdm
-) -> None:
+def _write_file(path: Path, clips: datasets.Dataset, coder: ClipCoder, progress: tqdm) -> None:
+    results = {}
+    for index, result in coder.code(clip["audio"] for clip in clips):
+        results[index] = result
+        progress.update()
     rows, unreadable = [], []
-    for clip in clips:
-        try:
-            rows.append(to_row(clip))
-        except (ValueError, OSError) as error:
+    for index, clip in enumerate(clips):
+        if isinstance(result := results[index], str):
             # A token set gets published, so it keeps the file's name but not its place on this machine.
             where = str(Path(clip["audio"]["path"] or "").parent) + os.sep
-            unreadable.append((clip["id"], str(error).replace(where, "")))
-        progress.update()
+            unreadable.append((clip["id"], result.replace(where, "")))
+        else:
+            rows.append({"id": clip["id"], "speaker_id": clip["speaker_id"], "text": clip["text_normalized"], **result})
     schema = _SCHEMA.with_metadata({_UNREADABLE: json.dumps(unreadable), _AUDIO: _audio_checksum(clips, unreadable)})
     with atomic_file(path, overwrite=True) as partial, pq.ParquetWriter(partial, schema) as writer:
         # `datasets` cannot read a group of no rows.
         if rows:
             writer.write_table(pa.Table.from_pylist(rows, schema))
-
-
-def _token_row(clip: dict[str, Any], codec: LaceCodecModel, align: bool, options: Overrides) -> dict[str, Any]:
-    audio = torch.from_numpy(read_mono(clip["audio"], codec.config.sampling_rate))
-    tokens = codec.encode(audio[None, None], **options)
-    tokens = union_align(tokens) if align else tokens
-    return {
-        "id": clip["id"],
-        "speaker_id": clip["speaker_id"],
-        "text": clip["text_normalized"],
-        "audio_codes": list(tokens.audio_codes[0].int().cpu().numpy()),
-        "durations": list(tokens.durations[0].byte().cpu().numpy()),
-        "num_segments": tokens.durations.shape[-1],
-        "num_samples": len(audio),
-    }
