@@ -40,7 +40,8 @@ def pack(tmp_path):
     [("spectral", 24_000, 0.4, 0.2), ("seanet", 44_100, 0.307, 1), ("dac", 8000, 0.4, 0), ("dac", 16_000, None, 1)],
 )
 def test_stretches_join_into_the_whole(pack, backbone, rate, window, context):
-    decoded = pack(tiny_codec(backbone, window_seconds=window, context_seconds=context), rate)
+    texture = backbone == "spectral"
+    decoded = pack(tiny_codec(backbone, window_seconds=window, context_seconds=context, texture=texture), rate)
     cuts = [0, 0.01, 0.8, 1.2001, 1.5, 2.19, 99]
     parts = [decoded(*pair) for pair in itertools.pairwise(cuts)]
     assert decoded().std() > 0.003

@@ -16,7 +16,9 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModel, AutoProcessor
 
 import lace_hf
+from lace_hf.codec.loading import load_named_codec
 from lace_hf.data.token_sets import read_tokens, write_tokens
+from lace_hf.files.coding import model_named_in
 from lace_hf.format.container import LaceReader
 
 from .helpers import ROOT, SMALL_MODEL, TINY, speech, tiny_codec, tiny_tts
@@ -34,7 +36,10 @@ def magnitudes(audio):
 def file_facts(path, scratch):
     with path.open("rb") as stream:
         tokens = b"".join(array.astype("<i8").tobytes() for block in LaceReader(stream).blocks() for array in block)
-    lace_hf.decode_file(path, scratch / "decoded.wav")
+    codec = load_named_codec(model_named_in(path))
+    # The tokens' meaning is stored, and not the grain that a decoder adds.
+    codec.config.texture = 0
+    lace_hf.decode_file(path, scratch / "decoded.wav", codec)
     audio = torch.from_numpy(soundfile.read(scratch / "decoded.wav")[0]).T
     return {"tokens": torch.tensor(list(hashlib.sha256(tokens).digest())), "start": magnitudes(audio[:, :8000])}
 

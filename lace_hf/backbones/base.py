@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import nn
@@ -37,6 +38,8 @@ class Backbone(nn.Module, ABC):
     codebooks: nn.ModuleList
     loss_weights: dict[str, float]
     """The terms of the model's `loss`, by their names in its output."""
+    has_texture: ClassVar[bool] = False
+    """Whether it overrides `decode_textured`, so that the config may set `texture`."""
 
     @property
     def quantizer(self) -> Quantizer:
@@ -50,6 +53,10 @@ class Backbone(nn.Module, ABC):
     @abstractmethod
     def decode(self, latents: torch.Tensor) -> torch.Tensor:
         """`(batch, frames, latent_size)` to `(batch, frames * hop_length)` samples, deterministically."""
+
+    def decode_textured(self, latents: torch.Tensor, texture: float, first_frame: int) -> torch.Tensor:
+        """`decode` with the config's `texture`, for latents that start at frame `first_frame` of their audio."""
+        return self.decode(latents)
 
     @abstractmethod
     def decoder_module(self) -> nn.Module:

@@ -11,6 +11,7 @@ from transformers.audio_utils import mel_filter_bank
 from ..quantization.codebooks import EuclideanCodebook
 from .base import Backbone, Geometry
 from .phase import Stft, power, rebuild_waveform, with_magnitudes
+from .texture import add_texture, noise_pattern
 
 # The networks work on loudness: magnitude to this power.
 _EXPONENT = 0.3
@@ -22,6 +23,9 @@ _LEVEL_FRAMES = 31
 _GAIN_FRAMES = 9
 _EMPHASIS_HZ = 800.0
 _NUM_BANDS = 48
+# Texture sets in around here. Lower down, the tokens hold the true fine structure.
+_TEXTURE_HZ = 3000.0
+_TEXTURE_RAMP_HZ = 500.0
 
 
 class SpectralBackbone(Backbone):
@@ -34,6 +38,8 @@ class SpectralBackbone(Backbone):
         encoder_layers, decoder_layers: Blocks on each side.
         phase_iterations: Griffin-Lim iterations when decoding.
     """
+
+    has_texture = True
 
     def __init__(
         self,
@@ -75,7 +81,15 @@ class SpectralBackbone(Backbone):
         return torch.cat([_LEVEL_SCALE * (level.log() + 1), shape], -1)
 
     def decode(self, latents: torch.Tensor) -> torch.Tensor:
-        return rebuild_waveform(self._decode_loudness(latents) ** (1 / _EXPONENT), self.stft, self.phase_iterations)
+        return self.decode_textured(latents, 0.0, 0)
+
+    def decode_textured(self, latents: torch.Tensor, texture: float, first_frame: int) -> torch.Tensor:
+        magnitudes = self._decode_loudness(latents) ** (1 / _EXPONENT)
+        if texture:
+            noisiness = torch.sigmoid((self._hertz(latents.device) - _TEXTURE_HZ) / _TEXTURE_RAMP_HZ)
+            noise = noise_pattern(self.stft, first_frame * self.spectra_per_frame, magnitudes.shape[1])
+            magnitudes = add_texture(magnitudes, texture * noisiness * noise.to(latents.device))
+        return rebuild_waveform(magnitudes, self.stft, self.phase_iterations)
 
     def decoder_module(self) -> nn.Module:
         return self.decoder
@@ -112,10 +126,12 @@ class SpectralBackbone(Backbone):
         loudness = gain * F.softplus((outputs[..., 1:] + 1) / 2, beta=4)
         return loudness.unflatten(2, (self.spectra_per_frame, -1)).flatten(1, 2)
 
+    def _hertz(self, device: torch.device) -> torch.Tensor:
+        return torch.fft.rfftfreq(self.stft.window_length, 1 / self.sampling_rate, device=device)
+
     def _emphasis(self, device: torch.device) -> torch.Tensor:
         """`(bins,)` weights of mean 1 that fall with frequency, as the ear's resolution does."""
-        hertz = torch.fft.rfftfreq(self.stft.window_length, 1 / self.sampling_rate, device=device)
-        weights = (1 + (hertz / _EMPHASIS_HZ).square()) ** -0.75
+        weights = (1 + (self._hertz(device) / _EMPHASIS_HZ).square()) ** -0.75
         return weights / weights.mean()
 
     def _loudness_loss(self, predicted: torch.Tensor, target: torch.Tensor) -> torch.Tensor:

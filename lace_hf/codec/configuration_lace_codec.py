@@ -44,6 +44,8 @@ class LaceCodecConfig(InstalledCode, PreTrainedConfig, OptionFields):
         codebook_size: Codewords per layer.
         window_seconds: Longer audio is coded window by window. None codes it in one pass.
         context_seconds: The audio that the networks see on each side of a window.
+        texture: How much of the grain of noise a spectral decoder adds, from 0 to 1. It changes neither the tokens nor
+            the fingerprint.
         codebook_decay: The decay per training step of moving-average codebooks.
         base_model: The Hub id or bundled name of the model that these weights come from, if any.
         license: The licence that these weights inherit, as the Hub spells it, if known.
@@ -62,6 +64,7 @@ class LaceCodecConfig(InstalledCode, PreTrainedConfig, OptionFields):
 
     window_seconds: float | int | None = 30.0
     context_seconds: float | int = 1.0
+    texture: float | int | bool = 0.0
     codebook_decay: float | int = 0.99
     base_model: str | None = None
     license: str | None = None
@@ -81,6 +84,10 @@ class LaceCodecConfig(InstalledCode, PreTrainedConfig, OptionFields):
             raise ValueError(f"window_seconds must cover 1 to {MAX_FRAMES:,} frames, not {self.window_frames:,}.")
         if self.context_seconds < 0:
             raise ValueError(f"context_seconds must be at least 0, not {self.context_seconds}.")
+        if not 0 <= self.texture <= 1:
+            raise ValueError(f"texture must be from 0 to 1, not {self.texture}.")
+        if self.texture and not BACKBONES[self.backbone_type].has_texture:
+            raise ValueError(f"The {self.backbone_type} backbone has no texture. Set it to 0.")
         if not 0 <= self.codebook_decay <= 1:
             raise ValueError(f"codebook_decay must be from 0 to 1, not {self.codebook_decay}.")
         self.options()

@@ -216,18 +216,23 @@ class LaceCodecModel(InstalledCode, PreTrainedModel):
             yield [split_items(self.quantizer.encode(latents, options))[0] for latents in channels]
 
     @torch.no_grad()
-    def decode_windows(self, chunks: Iterable[torch.Tensor], lead: int = 0) -> Iterator[torch.Tensor]:
+    def decode_windows(
+        self, chunks: Iterable[torch.Tensor], lead: int = 0, first_frame: int = 0
+    ) -> Iterator[torch.Tensor]:
         """Decode codes that arrive as `(channels, layers, frames)` chunks. Each window yields `(channels, samples)`.
 
-        The first `lead` frames, at most the config's `context_frames`, are only context and yield no audio.
+        The first `lead` frames, at most the config's `context_frames`, are only context and yield no audio. Texture is
+        tied to the position in the audio, so `first_frame` says where the first chunk starts, its lead included.
         """
         hop = self.config.hop_length
 
-        def decoded(window: Window) -> Window:
-            channels = [self._decode_together([codes]) for codes in window.values]
-            return Window(torch.cat(channels), window.start * hop, window.stop * hop)
+        def decoded(position: int) -> Iterator[Window]:
+            for values, start, stop in self._windows(chunks, 1, lead):
+                channels = [self._decode_together([codes], position - start) for codes in values]
+                yield Window(torch.cat(channels), start * hop, stop * hop)
+                position += stop - start
 
-        yield from join_windows(map(decoded, self._windows(chunks, 1, lead)), fade=hop)
+        yield from join_windows(decoded(first_frame + lead), fade=hop)
 
     def _windows(self, chunks: Iterable[torch.Tensor], per_frame: int, lead: int = 0) -> Iterator[Window]:
         size, context = self.config.window_frames, self.config.context_frames
@@ -264,7 +269,7 @@ class LaceCodecModel(InstalledCode, PreTrainedModel):
         packed = torch.cat([item[:count] for item, count in zip(self._latents(clips), frames, strict=True)])
         return split_items(self.quantizer.encode(packed, options, frames), frames)
 
-    def _decode_together(self, items: list[torch.Tensor]) -> torch.Tensor:
+    def _decode_together(self, items: list[torch.Tensor], first_frame: int = 0) -> torch.Tensor:
         """`(batch, samples)` for `(layers, frames)` codes, in one pass. A shorter item holds its last frame."""
         config, longest, latents = self.config, max(codes.shape[-1] for codes in items), []
         for codes in items:
@@ -274,7 +279,7 @@ class LaceCodecModel(InstalledCode, PreTrainedModel):
                 raise ValueError(f"audio_codes must be from 0 to {config.codebook_size - 1}.")
             held = torch.cat([codes, codes[:, -1:].expand(-1, longest - codes.shape[-1])], -1)
             latents.append(self.quantizer.decode(held.to(self.device)))
-        return self.backbone.decode(torch.stack(latents)).float()
+        return self.backbone.decode_textured(torch.stack(latents), config.texture, first_frame).float()
 
     @torch.no_grad()
     def _evaluate(self, clips: list[torch.Tensor], options: Options) -> dict[str, Any]:

@@ -49,7 +49,7 @@ def decode_range(reader: LaceReader, codec: LaceCodecModel, samples: range) -> I
     # The resampler has to start on an instant that both rates have a sample at.
     silence = origin * header.hop_length % (model_rate // math.gcd(*rates))
     position = (origin * header.hop_length - silence) * rate // model_rate
-    windows = codec.decode_windows(codes, lead)
+    windows = codec.decode_windows(codes, lead, origin - lead)
     seconds = (part.T.cpu().numpy() for audio in windows for part in audio.split(model_rate, 1))
     chunks = itertools.chain([np.zeros((silence, header.channels), np.float32)], seconds)
     for chunk in resample_stream(chunks, *rates, header.channels):

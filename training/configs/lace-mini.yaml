@@ -20,6 +20,7 @@ config:
   compression_rate: 0.4
   num_quantizers: 24
   codebook_decay: 0.98
+  texture: 1.0
   license: apache-2.0
 
 data:

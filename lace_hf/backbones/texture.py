@@ -1,0 +1,46 @@
+"""Texture: the grain of noise, for spectra that a decoder has predicted too smoothly.
+
+Tokens cannot hold the fine structure of breath and hiss, so a decoder predicts its mean. No real signal has such a
+smooth spectrum, and the waveform that comes closest to it sounds metallic.
+"""
+
+import functools
+
+import numpy as np
+import torch
+from torch.nn import functional as F
+
+from .phase import Stft, power
+
+# The noise repeats after this many spectra: 10 s in the bundled codecs, which is longer than the ear remembers.
+_PERIOD = 1499
+_ENERGY_BINS = 21
+
+
+def noise_pattern(stft: Stft, first: int, count: int) -> torch.Tensor:
+    """`(count, bins)` log-magnitudes of one fixed white noise of mean power 1, from its spectrum number `first` on."""
+    return _period(stft)[(first + torch.arange(count)) % _PERIOD]
+
+
+def add_texture(magnitudes: torch.Tensor, pattern: torch.Tensor) -> torch.Tensor:
+    """`(batch, spectra, bins)` magnitudes times `exp(pattern)`, with the energy that each narrow band had before."""
+    textured = magnitudes * pattern.exp()
+    # The floor only keeps silence from dividing by zero.
+    return textured * ((_band_energy(magnitudes) + 1e-30) / (_band_energy(textured) + 1e-30)).sqrt()
+
+
+def _band_energy(magnitudes: torch.Tensor) -> torch.Tensor:
+    # As channels, the spectra are summed side by side, which is several times faster on a CPU.
+    squares = magnitudes.square().mT.contiguous().mT[:, :, None]
+    return F.avg_pool2d(squares, (1, _ENERGY_BINS), 1, (0, _ENERGY_BINS // 2))[:, :, 0]
+
+
+@functools.cache
+def _period(stft: Stft) -> torch.Tensor:
+    # NumPy promises that `RandomState` never changes its stream. Its newer generators and torch's may.
+    noise = np.random.RandomState(0).standard_normal(_PERIOD * stft.hop_length).astype(np.float32)
+    overlap = stft.window_length // stft.hop_length
+    looped = np.pad(noise, overlap * stft.hop_length, mode="wrap")
+    with torch.inference_mode(False):
+        powers = power(stft.analyse(torch.from_numpy(looped)[None]))[0, overlap:-overlap]
+        return (powers / powers.mean() + 1e-6).log() / 2
