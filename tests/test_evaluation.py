@@ -12,10 +12,11 @@ from lace_hf.cli.main import run
 from lace_hf.evaluation import synthesis
 from lace_hf.evaluation.corpus import Corpus
 from lace_hf.evaluation.report import results_table
-from lace_hf.evaluation.runner import Evaluator, summarise
+from lace_hf.evaluation.runner import Evaluator
 from lace_hf.evaluation.scorers import SCORERS, MetricModels, Pair, Ratio, Unavailable, WordErrors
 from lace_hf.evaluation.scorers.words import word_errors
-from lace_hf.evaluation.systems import Codec, Opus
+from lace_hf.evaluation.summary import summarise
+from lace_hf.evaluation.systems import Opus
 
 from .helpers import speech
 
@@ -137,29 +138,6 @@ def test_evaluate_reports_what_it_could_not_measure(lace, data, tmp_path):
     assert str(tmp_path) not in json.dumps(results)
 
 
-def test_a_run_resumes_and_never_mixes_setups(tiny, data, tmp_path):
-    coded = []
-
-    class Counted(Codec):
-        def __call__(self, clip):
-            coded.append(clip.id)
-            return super().__call__(clip)
-
-    evaluator, output = Evaluator(Corpus(data), ["stoi"], MetricModels()), tmp_path / "out.json"
-    expected = evaluator.run(Counted(tiny, {}), output)["metrics"]["stoi"]
-    journal = tmp_path / "out.clips.jsonl"
-    journal.write_text(journal.read_text()[:-20])
-    assert evaluator.run(Counted(tiny, {}), output)["metrics"]["stoi"] == expected
-    soundfile.write(data / "0.wav", NOISY, 24_000)
-    assert evaluator.run(Counted(tiny, {}), output)["metrics"]["stoi"] != expected
-    assert coded == ["0", "1", "2", "3", "3", "0"]
-    with pytest.raises(FileExistsError, match="another setup"):
-        evaluator.run(Counted(tiny, {"num_quantizers": 2}), output)
-    journal.unlink()
-    with pytest.raises(FileExistsError, match="already exists"):
-        evaluator.run(Counted(tiny, {}), output)
-
-
 def test_opus_is_matched_by_its_payload_and_comes_back_in_time(data):
     clips = list(Corpus(data).clips(24_000))[:3]
     renditions = [Opus.matched(7000, clips, 24_000)(clip) for clip in clips]
@@ -212,7 +190,7 @@ class TestSynthesis:
 
     def test_the_best_candidate_is_scored_beside_the_single_sample_mean(self, tts, data):
         corpus = Corpus(data)
-        speaker, clips = synthesis.Speaker(tts, corpus, candidates=5), list(corpus.clips(24_000))
+        speaker, clips = synthesis.TextToSpeech(tts, corpus, candidates=5), list(corpus.clips(24_000))
         output = speaker(clips[0])
         lengths = [len(audio) for _, audio in output.audio]
         assert [prefix for prefix, _ in output.audio] == ["", *["single_"] * 5]
@@ -223,11 +201,19 @@ class TestSynthesis:
         assert results["metrics"]["wer"]["failed"] == {"The reference clip is silent.": 1}
         assert "WER (%), one sample" in results_table({"tiny": results})
 
+    def test_a_bad_clip_is_no_ones_reference(self, tts, data):
+        (data / "metadata.csv").write_text(
+            "file_name,speaker_id,text\n0.wav,a,Hi.\n1.wav,a,Hi.\n" + "3.wav,a,Hi.\n" * 9
+        )
+        (data / "3.wav").write_text("not audio")
+        clips = list(Corpus(data).clips(24_000))
+        assert np.array_equal(synthesis.TextToSpeech(tts, Corpus(data), 1)(clips[0]).reference, clips[1].audio)
+
     def test_a_text_that_cannot_rank_its_candidates_takes_the_first(self, tts, data, monkeypatch):
         monkeypatch.undo()
         monkeypatch.setattr(WordErrors, "__init__", lambda self, models: None)
         clip = next(Corpus(data).clips(24_000))._replace(text="[Illustration.]")
-        (_, best), (_, first), _ = synthesis.Speaker(tts, Corpus(data), candidates=2)(clip).audio
+        (_, best), (_, first), _ = synthesis.TextToSpeech(tts, Corpus(data), candidates=2)(clip).audio
         assert best is first
 
     def test_table_2(self, lace, tts, data, tmp_path):

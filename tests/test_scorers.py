@@ -111,6 +111,8 @@ def test_a_broken_package_is_named_and_only_the_log_has_its_path(monkeypatch, tm
     (tmp_path / "torchaudio.py").write_text("raise OSError(__file__ + ': undefined symbol')")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "torchaudio", raising=False)
-    with pytest.raises(Unavailable, match=r"^the package torchaudio could not be loaded \(OSError\)$"):
+    with pytest.raises(
+        Unavailable, match=r"^torchaudio, whose build must match torch's, could not be loaded \(OSError\)$"
+    ):
         evaluation.load("utmos", trust_remote_code=True)
     assert f"{tmp_path}/torchaudio.py: undefined symbol" in caplog.text

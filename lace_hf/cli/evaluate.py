@@ -1,6 +1,9 @@
 """`lace evaluate`, and the flags that it shares with `reproduce`. The `eval` extra is imported only to run."""
 
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,6 +13,7 @@ from ..tts.loading import load_model
 from ..tts.modeling_lace_tts import LaceTTSForCausalLM
 from ..utils.extras import needs_extra
 from ..utils.names import check_names
+from ..utils.processes import processes
 from .options import Action, add_codec_options, add_device, add_force, add_model, codec_options
 
 if TYPE_CHECKING:
@@ -29,16 +33,31 @@ def evaluate(parser: ArgumentParser) -> Action:
     add_codec_options(parser)
 
     def run(arguments: Namespace) -> None:
-        with needs_extra("eval"):
+        with evaluating():
             from ..evaluation.scorers import public_name
 
-        model, corpus = load_model(arguments.model).to(arguments.device), corpus_of(arguments)
-        system = _system(model, corpus, arguments)
-        evaluator = evaluator_of(arguments, corpus, for_tts=isinstance(model, LaceTTSForCausalLM))
-        results = evaluator.run(system, arguments.json, arguments.force)
-        print(results_table({"original" if arguments.original else public_name(arguments.model): results}))
+            model, corpus = load_model(arguments.model).to(arguments.device), corpus_of(arguments)
+            system = batched(_system(model, corpus, arguments), arguments)
+            evaluator = evaluator_of(arguments, corpus, for_tts=isinstance(model, LaceTTSForCausalLM))
+            results = evaluator.run(system, arguments.json, arguments.force)
+            label = "original" if arguments.original else public_name(arguments.model)
+            processes().print(results_table({label: results}))
 
     return run
+
+
+@contextmanager
+def evaluating() -> Iterator[None]:
+    """The span of a command that needs the `eval` extra, and that `accelerate launch` may run in several processes."""
+    with needs_extra("eval"):
+        # Other modules would name the `train` extra for these two.
+        import accelerate  # noqa: F401
+        import datasets  # noqa: F401
+
+        from ..evaluation import plots, runner  # noqa: F401
+    state = processes()
+    yield
+    state.destroy_process_group()
 
 
 def add_evaluation(parser: ArgumentParser) -> None:
@@ -49,6 +68,8 @@ def add_evaluation(parser: ArgumentParser) -> None:
     add_model(parser)
     add_force(parser)
     add_device(parser)
+    hint = "code N clips of like length together: faster on a GPU, but not exact (default: %(default)s)"
+    parser.add_argument("--batch-size", type=_at_least_one, default=1, metavar="N", help=hint)
     metrics = parser.add_argument_group("metrics (the default models are the paper's)")
     metrics.add_argument(
         "--metrics",
@@ -68,7 +89,15 @@ def corpus_of(arguments: Namespace) -> "Corpus":
     """The clips that the flags name."""
     from ..evaluation.corpus import Corpus
 
-    return Corpus(arguments.data, arguments.split, arguments.limit)
+    with processes().local_main_process_first():
+        return Corpus(arguments.data, arguments.split, arguments.limit)
+
+
+def batched(system: "System", arguments: Namespace) -> "System":
+    """A codec with the batch size of the flags, and any other system as it is."""
+    from ..evaluation.systems import Codec
+
+    return replace(system, batch_size=arguments.batch_size) if isinstance(system, Codec) else system
 
 
 def evaluator_of(arguments: Namespace, corpus: "Corpus", for_tts: bool) -> "Evaluator":
@@ -85,11 +114,11 @@ def evaluator_of(arguments: Namespace, corpus: "Corpus", for_tts: bool) -> "Eval
     return Evaluator(corpus, metrics, metric_models)
 
 
-def speaker_of(model: LaceTTSForCausalLM, corpus: "Corpus", arguments: Namespace) -> "System":
+def tts_system_of(model: LaceTTSForCausalLM, corpus: "Corpus", arguments: Namespace) -> "System":
     """A TTS model under the protocol that the flags set."""
-    from ..evaluation.synthesis import Speaker
+    from ..evaluation.synthesis import TextToSpeech
 
-    return Speaker(model, corpus, arguments.candidates, arguments.ranking_model, not arguments.no_voice)
+    return TextToSpeech(model, corpus, arguments.candidates, arguments.ranking_model, not arguments.no_voice)
 
 
 def _system(model: LaceCodecModel | LaceTTSForCausalLM, corpus: "Corpus", arguments: Namespace) -> "System":
@@ -98,10 +127,17 @@ def _system(model: LaceCodecModel | LaceTTSForCausalLM, corpus: "Corpus", argume
     config = model.config if isinstance(model, LaceCodecModel) else model.config.codec_config
     options = codec_options(arguments, config)
     if isinstance(model, LaceCodecModel) and not arguments.original:
-        config.options(**options)  # Refuses bad options before the scorers' models load.
         return Codec(model, options, arguments.gain_db)
-    if arguments.gain_db or any(value is not None for value in options.values()):
-        raise ValueError("The compression options and --gain-db are for a codec, not for a TTS model or --original.")
+    if arguments.gain_db or arguments.batch_size > 1 or any(value is not None for value in options.values()):
+        raise ValueError(
+            "Compression options, --gain-db and --batch-size are for a codec, not a TTS model or --original."
+        )
     if isinstance(model, LaceTTSForCausalLM) and not arguments.original:
-        return speaker_of(model, corpus, arguments)
+        return tts_system_of(model, corpus, arguments)
     return Original(config.sampling_rate)
+
+
+def _at_least_one(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise ArgumentTypeError(f"must be a whole number of at least 1, not {text!r}")
+    return int(text)

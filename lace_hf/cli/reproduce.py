@@ -3,16 +3,26 @@
 import json
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Iterable
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..codec.loading import load_codec
 from ..evaluation.report import results_table
 from ..tts.loading import load_tts
 from ..utils.atomic import atomic_file, check_free
-from ..utils.extras import needs_extra
-from .evaluate import add_evaluation, corpus_of, evaluator_of, speaker_of
+from ..utils.processes import processes
+from .evaluate import add_evaluation, batched, corpus_of, evaluating, evaluator_of, tts_system_of
 from .options import Action
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+    from ..evaluation.corpus import Corpus
+    from ..evaluation.systems import System
+
+_VALUES = "values.json"
+_MODEL_SUFFIXES = (".bin", ".ckpt", ".json", ".pth", ".safetensors", ".yaml")
 
 
 def reproduce(parser: ArgumentParser) -> Action:
@@ -36,66 +46,60 @@ def reproduce(parser: ArgumentParser) -> Action:
     )
 
     def run(arguments: Namespace) -> None:
-        output = (arguments.folder / arguments.what).with_suffix(
-            ".md" if arguments.what.startswith("table") else ".png"
-        )
-        if output.exists():
-            check_free(output, arguments.force)
-        with needs_extra("eval"):
-            from ..evaluation.plots import save_figure
+        rows = [row for row, _ in arguments.weights]
+        if len(set(rows)) < len(rows):
+            raise ValueError(f"--weights names the row {max(rows, key=rows.count)} twice.")
+        if arguments.batch_size > 1 and arguments.what not in ("table1", "figure3"):
+            raise ValueError(f"--batch-size is for table1 and figure3, not for {arguments.what}.")
+        with evaluating():
+            from ..evaluation.sharing import on_main
 
-            result = makers[arguments.what](arguments)
-        if isinstance(result, str):
-            _write_text(output, result, arguments.force)
-            print(result)
-        else:
-            save_figure(result, output, arguments.force)
-        print(f"Wrote {output}")
+            corpus = corpus_of(arguments)
+            on_main(lambda: _check_outputs(arguments, corpus))
+            result: Any = makers[arguments.what](arguments, corpus)
+            on_main(lambda: _write(result, arguments))
 
     return run
 
 
-def _table_1(arguments: Namespace) -> str:
+def _table_1(arguments: Namespace, corpus: "Corpus") -> str:
     from ..evaluation.comparisons import table_1
 
     codec, others = _codecs(arguments)
-    corpus = corpus_of(arguments)
     return results_table(_measure(table_1(codec, corpus, others), corpus, arguments), without=["rtf"])
 
 
-def _table_2(arguments: Namespace) -> str:
-    corpus = corpus_of(arguments)
+def _table_2(arguments: Namespace, corpus: "Corpus") -> str:
     rows = (
-        (row, speaker_of(load_tts(name).to(arguments.device), corpus, arguments))
+        (row, tts_system_of(load_tts(name).to(arguments.device), corpus, arguments))
         for row, name in arguments.weights or [("model", arguments.model)]
     )
     table = results_table(_measure(rows, corpus, arguments, for_tts=True))
-    return f"{table}\n- The paper's listening tests (MOS and SMOS) are not reproduced."
+    return f"{table}\n- The paper's MOS and SMOS come from listening tests, which `lace listen` sets up."
 
 
-def _figure_3(arguments: Namespace) -> Any:
+def _figure_3(arguments: Namespace, corpus: "Corpus") -> "Figure":
     from ..evaluation.comparisons import figure_3
     from ..evaluation.plots import plot_rate_quality
 
     codec, others = _codecs(arguments)
-    corpus = corpus_of(arguments)
     points = _measure(figure_3(codec, corpus, others, [1000 * kbps for kbps in arguments.bitrates]), corpus, arguments)
-    print(results_table(points, without=["rtf"]))
+    processes().print(results_table(points, without=["rtf"]))
     return plot_rate_quality(points)
 
 
-def _figure_4(arguments: Namespace) -> Any:
-    from ..evaluation.analyses import residual_similarity
+def _figure_4(arguments: Namespace, corpus: "Corpus") -> "Figure":
     from ..evaluation.plots import plot_residual_similarity
+    from ..evaluation.residuals import residual_similarity
 
-    return plot_residual_similarity(_kept(residual_similarity(_codecs(arguments)[0], corpus_of(arguments)), arguments))
+    return plot_residual_similarity(_saved(residual_similarity(_codecs(arguments)[0], corpus), arguments))
 
 
-def _figure_5(arguments: Namespace) -> Any:
-    from ..evaluation.analyses import quantization_errors
+def _figure_5(arguments: Namespace, corpus: "Corpus") -> "Figure":
     from ..evaluation.plots import plot_quantization_errors
+    from ..evaluation.residuals import quantization_errors
 
-    return plot_quantization_errors(_kept(quantization_errors(_codecs(arguments)[0], corpus_of(arguments)), arguments))
+    return plot_quantization_errors(_saved(quantization_errors(_codecs(arguments)[0], corpus), arguments))
 
 
 def _codecs(arguments: Namespace) -> tuple[Any, dict[str, Any]]:
@@ -104,21 +108,51 @@ def _codecs(arguments: Namespace) -> tuple[Any, dict[str, Any]]:
 
 
 def _measure(
-    systems: Iterable[tuple[str, Any]], corpus: Any, arguments: Namespace, for_tts: bool = False
+    systems: Iterable[tuple[str, "System"]], corpus: "Corpus", arguments: Namespace, for_tts: bool = False
 ) -> dict[str, Any]:
     evaluator, numbers = evaluator_of(arguments, corpus, for_tts), _numbers(arguments)
-    return {row: evaluator.run(system, numbers / f"{row}.json", arguments.force, row) for row, system in systems}
+    return {
+        row: evaluator.run(batched(system, arguments), numbers / f"{row}.json", arguments.force, row)
+        for row, system in systems
+    }
+
+
+def _output(arguments: Namespace) -> Path:
+    return _numbers(arguments).with_suffix(".md" if arguments.what.startswith("table") else ".png")
 
 
 def _numbers(arguments: Namespace) -> Path:
-    folder: Path = arguments.folder / arguments.what
-    folder.mkdir(parents=True, exist_ok=True)
-    return folder
+    return Path(arguments.folder, arguments.what)
 
 
-def _kept(values: Any, arguments: Namespace) -> Any:
-    _write_text(_numbers(arguments) / "values.json", json.dumps(values), arguments.force)
+def _check_outputs(arguments: Namespace, corpus: "Corpus") -> None:
+    """Refuse before the work, not after it. The rows' own files are guarded by their journals."""
+    models = [Path(name) for name in (arguments.model, *dict(arguments.weights).values())]
+    values = [_numbers(arguments) / _VALUES] if arguments.what in ("figure4", "figure5") else []
+    for path in filter(Path.exists, [_output(arguments), *values]):
+        in_models = (file for model in models for file in model.glob("*") if file.suffix in _MODEL_SUFFIXES)
+        if any(map(path.samefile, filter(Path.exists, chain(in_models, corpus.files())))):
+            raise ValueError(f"{path} is an input too. Choose another folder.")
+        check_free(path, arguments.force)
+    _numbers(arguments).mkdir(parents=True, exist_ok=True)
+
+
+def _saved(values: Any, arguments: Namespace) -> Any:
+    from ..evaluation.sharing import on_main
+
+    on_main(lambda: _write_text(_numbers(arguments) / _VALUES, json.dumps(values), arguments.force))
     return values
+
+
+def _write(result: "str | Figure", arguments: Namespace) -> None:
+    from ..evaluation.plots import save_figure
+
+    if isinstance(result, str):
+        _write_text(_output(arguments), result, arguments.force)
+        print(result)
+    else:
+        save_figure(result, _output(arguments), arguments.force)
+    print(f"Wrote {_output(arguments)}")
 
 
 def _write_text(path: Path, text: str, overwrite: bool) -> None:

@@ -12,8 +12,8 @@ from matplotlib.ticker import MaxNLocator
 
 from ..audio import Samples
 from ..utils.atomic import atomic_file
-from .analyses import COSINE_EDGES
 from .report import COLUMNS
+from .residuals import COSINE_EDGES
 
 _CURVE_STYLES = {
     "joint": ("LACE, joint", "#0072B2", "o-"),

@@ -15,6 +15,7 @@ class Column(NamedTuple):
     has_interval: bool = True
 
 
+_MOST_LISTED = 10
 _QUALITY = {
     "wer": Column("WER (%)", 2),
     "utmos": Column("UTMOS", 2),
@@ -71,6 +72,12 @@ def _cell(metric: Mapping[str, Any] | None, column: Column) -> str:
 
 def _notes(results: Mapping[str, Any]) -> Iterable[str]:
     yield f"Measured on {escape(describe_data(results['setup']['data']))}."
+    if bad := results.get("passed_over"):
+        listed = ", ".join(f"{escape(clip['id'])} ({escape(clip['reason'])})" for clip in bad[:_MOST_LISTED])
+        rest = f" and {len(bad) - _MOST_LISTED:,} more" if len(bad) > _MOST_LISTED else ""
+        yield f"Passed over {len(bad):,} of them: {listed}{rest}."
+    if (batch_size := results["setup"]["system"].get("batch_size", 1)) > 1:
+        yield f"Clips were coded in batches of up to {int(batch_size)}, which changes their tokens."
     if any(metric["low"] is not None for metric in results["metrics"].values()):
         yield "The ranges are 95% intervals, bootstrapped by speaker."
     for name, model in results["setup"]["scorers"].items():
@@ -80,4 +87,4 @@ def _notes(results: Mapping[str, Any]) -> Iterable[str]:
         yield f"{COLUMNS[name].heading} is unavailable: {escape(reason)}."
     for name, metric in results["metrics"].items():
         for reason, count in metric["failed"].items():
-            yield f"{COLUMNS[name].heading} leaves out {count} of the clips: {escape(reason)}."
+            yield f"{COLUMNS[name].heading} leaves out {count} of the clips: {escape(reason).rstrip('.')}."

@@ -8,17 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from ..audio import Samples, read_mono
+from ..audio import Samples
 from ..codec.fingerprint import weights_digest
 from ..tts.modeling_lace_tts import LaceTTSForCausalLM
-from .corpus import Corpus
+from .corpus import Clip, Corpus
 from .scorers import MetricModels, Pair, Ratio, WordErrors, public_name
-from .systems import Clip, SystemOutput
+from .systems import SystemOutput
 
 METRICS = ("wer", "utmos", "mos", "speaker_similarity", "voice_similarity")
 
 
-class Speaker:
+class TextToSpeech:
     """Says each clip's text several times, in the voice of another utterance of its speaker.
 
     The main scores are those of the candidate in which the ranking Whisper hears the fewest errors. Those named
@@ -38,19 +38,21 @@ class Speaker:
     ) -> None:
         if candidates < 1:
             raise ValueError(f"There must be at least 1 candidate, not {candidates}.")
-        self.model, self.processor, self.rows = model, model.config.processor(), corpus.all_rows
+        self.model, self.processor, self.corpus = model, model.config.processor(), corpus
         self.candidates, self.ranking_model, self.use_voice = candidates, ranking_model, use_voice
         self.sampling_rate = model.config.codec_config.sampling_rate
         metric_models = MetricModels(asr_model=ranking_model, device=str(model.device))
         self.ranker = WordErrors(metric_models) if candidates > 1 else None
         self.utterances = defaultdict(list)
-        for index, (speaker, name) in enumerate(zip(self.rows["speaker_id"], self.rows["id"], strict=True)):
-            self.utterances[speaker].append((index, name))
+        for index, speaker in enumerate(corpus.all_rows["speaker_id"]):
+            self.utterances[speaker].append(index)
+        self.ids = corpus.ids()
 
     def describe(self) -> dict[str, Any]:
         return {
             "kind": "tts",
             "weights": weights_digest(self.model),
+            "texture": float(self.model.config.codec_config.texture),
             "sampling": asdict(self.model.sampling()),
             "candidates": self.candidates,
             "ranking_model": public_name(self.ranking_model) if self.ranker else None,
@@ -64,9 +66,10 @@ class Speaker:
             one = self.processor(clip.text, voice, self.sampling_rate)
             start = time.perf_counter()
             outputs = [self.model.generate(**one, seed=seed)]
+            first = outputs[0]["audio"][0].cpu()  # Waits for a GPU to finish.
         except ValueError as error:
             return SystemOutput([], {}, failure=str(error))
-        rtf = Ratio(time.perf_counter() - start, len(outputs[0]["audio"][0]) / self.sampling_rate)
+        rtf = Ratio(time.perf_counter() - start, len(first) / self.sampling_rate)
         if self.candidates > 1:
             rest = self.processor([clip.text] * (self.candidates - 1), voice, self.sampling_rate)
             outputs.append(self.model.generate(**rest, seed=seed + 1))
@@ -87,10 +90,10 @@ class Speaker:
         return SystemOutput([("", best), *(("single_", audio) for audio in spoken)], costs, voice)
 
     def _voice(self, clip: Clip, seed: int) -> Samples:
-        others = [index for index, name in self.utterances[clip.speaker_id] if name != clip.id]
-        if not others:
-            raise ValueError("its speaker has no other utterance")
-        try:
-            return read_mono(self.rows[int(np.random.default_rng(seed).choice(others))]["audio"], self.sampling_rate)
-        except ValueError as error:  # Its message has a local path, and reasons get published.
-            raise ValueError("its reference utterance cannot be read") from error
+        others = [index for index in self.utterances[clip.speaker_id] if self.ids[index] != clip.id]
+        random = np.random.default_rng(seed)
+        while others:
+            others.remove(index := int(random.choice(others)))
+            if isinstance(other := self.corpus.read(self.corpus.all_rows[index], self.sampling_rate), Clip):
+                return other.audio
+        raise ValueError("its speaker has no other utterance")

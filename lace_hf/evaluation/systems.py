@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
 import av
@@ -14,18 +14,12 @@ from ..audio import Samples
 from ..codec.fingerprint import weights_digest
 from ..codec.modeling_lace_codec import LaceCodecModel
 from ..quantization.options import Overrides
+from ..segmentation.durations import stack_padded
+from .corpus import Clip
 from .scorers import Ratio
 
 _OPUS_RATE = 48_000
-
-
-class Clip(NamedTuple):
-    """A row of a corpus, with `(samples,)` audio at the system's sampling rate."""
-
-    id: str
-    speaker_id: str
-    text: str
-    audio: Samples
+_PER_ITEM = ("audio_codes", "durations", "audio_lengths")
 
 
 class SystemOutput(NamedTuple):
@@ -71,11 +65,21 @@ class Original:
 
 @dataclass(frozen=True)
 class Codec:
-    """A round trip through a LACE codec. The audio is scaled by `gain_db` before it, and back after it."""
+    """A round trip through a LACE codec.
+
+    Attributes:
+        gain_db: The audio is scaled by this before the codec, and back after it.
+        batch_size: How many clips an `Evaluator` codes together. Above 1, a clip's result depends on its batch.
+    """
 
     codec: LaceCodecModel
     options: Overrides
     gain_db: float = 0.0
+    batch_size: int = 1
+
+    def __post_init__(self) -> None:
+        # Bad options are one error now, and not a failure of every clip.
+        self.codec.config.options(**self.options)
 
     @property
     def sampling_rate(self) -> int:
@@ -88,21 +92,39 @@ class Codec:
             "weights": weights_digest(self.codec),
             "backbone_config": config.backbone_config,
             "window": [config.window_seconds, config.context_seconds],
+            "texture": float(config.texture),
             "options": asdict(config.options(**self.options)),
             "gain_db": self.gain_db,
+            "batch_size": self.batch_size,
         }
 
     def __call__(self, clip: Clip) -> SystemOutput:
-        gain, start = 10 ** (self.gain_db / 20), time.perf_counter()
-        tokens = self.codec.encode(gain * torch.from_numpy(clip.audio)[None, None], **self.options)
-        audio = self.codec.decode(**tokens).audio_values[0, 0].cpu().numpy() / gain
-        elapsed, seconds = time.perf_counter() - start, int(tokens.durations[0, 0].sum()) / self.codec.config.frame_rate
-        costs = {
-            "bitrate": Ratio(self.codec.bitrate(tokens, **self.options) * seconds, seconds),
-            "frame_rate": Ratio(int(tokens.durations.count_nonzero()) / tokens.durations.shape[1], seconds),
-            "rtf": Ratio(elapsed, seconds),
-        }
-        return SystemOutput([("", audio)], costs)
+        return self.round_trip([clip])[0]
+
+    def round_trip(self, clips: list[Clip]) -> list[SystemOutput]:
+        """Code the clips as one batch. One that the codec refuses fails alone."""
+        try:
+            return self._round_trip([torch.from_numpy(clip.audio) for clip in clips])
+        except ValueError as error:
+            return [self(clip) for clip in clips] if len(clips) > 1 else [SystemOutput([], {}, failure=str(error))]
+
+    def _round_trip(self, clips: list[torch.Tensor]) -> list[SystemOutput]:
+        gain, batched, start = 10 ** (self.gain_db / 20), len(clips) > 1, time.perf_counter()
+        mask = stack_padded([torch.ones_like(clip, dtype=torch.bool) for clip in clips])
+        tokens = self.codec.encode(gain * stack_padded(clips)[:, None], mask, batched=batched, **self.options)
+        decoded = self.codec.decode(**tokens, batched=batched).audio_values[:, 0].cpu().numpy() / gain
+        rtf = (time.perf_counter() - start) * self.codec.config.frame_rate / int(tokens.durations[:, 0].sum())
+        outputs = []
+        for index, clip in enumerate(clips):
+            own = replace(tokens, **{name: tokens[name][index, None] for name in _PER_ITEM})
+            seconds = int(own.durations[0, 0].sum()) / self.codec.config.frame_rate
+            costs = {
+                "bitrate": Ratio(self.codec.bitrate(own, **self.options) * seconds, seconds),
+                "frame_rate": Ratio(int(own.durations.count_nonzero()) / own.durations.shape[1], seconds),
+                "rtf": Ratio(rtf * seconds, seconds),
+            }
+            outputs.append(SystemOutput([("", decoded[index, : len(clip)])], costs))
+        return outputs
 
 
 @dataclass(frozen=True)

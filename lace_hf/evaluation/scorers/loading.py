@@ -24,7 +24,8 @@ def public_name(model: str) -> str:
 
 def import_package(name: str) -> Any:
     """A package that only some metrics need, so that the others work without it."""
-    with loading(f"the package {name}"):
+    # Its usual fault is a CUDA build beside a CPU build of torch, and its own error does not say so.
+    with loading("torchaudio, whose build must match torch's," if name == "torchaudio" else f"the package {name}"):
         return importlib.import_module(name)
 
 
@@ -35,9 +36,9 @@ def loading(what: str) -> Iterator[None]:
         yield
     except ModuleNotFoundError as error:
         package = (error.name or what).partition(".")[0]
-        _log.warning("Cannot load %s: %s", what, error)
+        _log.warning("%s could not be loaded: %s", what, error)
         raise Unavailable(f'{package} is not installed; in a clone of lace-hf, run pip install ".[eval]"') from error
     except (OSError, ImportError, RuntimeError, ValueError) as error:
-        _log.warning("Cannot load %s: %s", what, error)
+        _log.warning("%s could not be loaded: %s", what, error)
         source = f" in {error.name}" if isinstance(error, ImportError) and error.name else ""
         raise Unavailable(f"{what} could not be loaded ({type(error).__name__}{source})") from error

@@ -1,0 +1,86 @@
+"""A run's two files: its results, and beside them each clip's scores, from which it resumes."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from ..utils.atomic import atomic_file, check_free
+
+Record = dict[str, Any]
+"""One clip's `id`, `speaker_id`, `checksum`, `scores` and `failed`."""
+
+
+class Journal:
+    """Claims `output` and its `.clips.jsonl`, which has a line with the setup and then a line per clip.
+
+    `overwrite` discards the files of an earlier run. A file that no run wrote is never replaced.
+
+    Attributes:
+        records: What an earlier run with the same setup has scored.
+    """
+
+    def __init__(self, output: Path, setup: dict[str, Any], overwrite: bool) -> None:
+        self.output, self.path, self.setup, self.overwrite = output, journal_path(output), setup, overwrite
+        self._check_output()
+        first, *lines = _content(self.path).split(b"\n")
+        if first or lines:
+            self._check_setup(self.path, _parse(first))
+        # A kill can cut a line short. Its clip is then scored again.
+        self.records: list[Record] = [] if overwrite else [each for each in map(_parse, lines) if "checksum" in each]
+        with atomic_file(self.path, overwrite=True) as partial:
+            partial.write_text(_lines([setup, *self.records]), encoding="utf-8")
+        if overwrite:
+            # Results of another setup would keep this run from resuming.
+            output.unlink(missing_ok=True)
+
+    def add(self, record: Record) -> None:
+        with self.path.open("a", encoding="utf-8") as stream:
+            stream.write(_lines([record]))
+
+    def finish(self, results: dict[str, Any]) -> None:
+        self._check_output()
+        with atomic_file(self.output, overwrite=True) as partial:
+            partial.write_text(json.dumps(results, indent=2) + "\n", encoding="utf-8")
+
+    def _check_output(self) -> None:
+        if content := _content(self.output):
+            self._check_setup(self.output, _parse(content).get("setup"))
+
+    def _check_setup(self, path: Path, found: Any) -> None:
+        if not isinstance(found, dict) or not found.keys() >= {"lace_hf", "system"}:
+            raise FileExistsError(f"{path} already exists, and is not from `lace evaluate`. Choose another name.")
+        if found != self.setup and not self.overwrite:
+            raise FileExistsError(
+                f"{path} holds results of another setup, which differs in {', '.join(_differences(found, self.setup))}."
+                " Choose another name, or replace them with --force."
+            )
+
+
+def journal_path(output: Path) -> Path:
+    """Only `.json` is dropped from the name, so that `run.1` and `run.2` do not share a journal."""
+    return output.with_name(output.name.removesuffix(".json") + ".clips.jsonl")
+
+
+def _content(path: Path) -> bytes:
+    check_free(path, overwrite=True)
+    return path.read_bytes() if path.exists() else b""
+
+
+def _parse(content: bytes) -> dict[str, Any]:
+    try:
+        return value if isinstance(value := json.loads(content), dict) else {}
+    except ValueError:
+        return {}
+
+
+def _lines(values: Iterable[dict[str, Any]]) -> str:
+    return "".join(json.dumps(value) + "\n" for value in values)
+
+
+def _differences(one: dict[str, Any], other: dict[str, Any]) -> Iterable[str]:
+    for key in one | other:
+        if isinstance(one.get(key), dict) and isinstance(other.get(key), dict):
+            yield from (f"{key}.{inner}" for inner in _differences(one[key], other[key]))
+        elif key not in one or key not in other or one[key] != other[key]:
+            yield key
