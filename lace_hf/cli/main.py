@@ -12,11 +12,12 @@ from ..utils.errors import one_line_errors
 from .codec import decode, demo, encode, info
 from .convert import convert
 from .evaluate import evaluate
+from .listen import listen
 from .plot import plot
 from .reproduce import reproduce
 from .tts import speak, tokenize
 
-COMMANDS = [demo, encode, decode, info, plot, convert, evaluate, reproduce, tokenize, speak]
+COMMANDS = [demo, encode, decode, info, plot, convert, evaluate, reproduce, listen, tokenize, speak]
 
 
 def parse(argv: list[str]) -> argparse.Namespace:

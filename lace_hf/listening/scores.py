@@ -1,0 +1,71 @@
+"""Mean opinion scores, their 95% intervals, and paired t-tests between systems.
+
+One person's scores are not independent of each other, so the unit is a rater's mean over the utterances.
+"""
+
+from collections.abc import Iterable, Sequence
+from itertools import combinations
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from scipy import stats
+
+from .key import Key
+from .ratings import read_raters
+
+
+def score_test(key: Key, files: Iterable[Path]) -> dict[str, Any]:
+    """`scales`, `notes` and every score that counts, as JSON. Raters appear without their names."""
+    raters, notes = read_raters(files, key)
+    scales = {}
+    for scale in key.scales:
+        if finished := {rater.id: rater.scores[scale] for rater in raters if rater.finished(scale)}:
+            each = {rater: scores.tolist() for rater, scores in finished.items()}
+            scales[scale] = summarise(np.stack(list(finished.values())), key.systems) | {"scores": each}
+        else:
+            notes.append(f"No rater has finished {scale.upper()}.")
+    if not scales:
+        raise ValueError(" ".join(["There is nothing to score.", *notes]))
+    return {"systems": key.systems, "utterances": key.utterances, "scales": scales, "notes": notes}
+
+
+def summarise(scores: np.ndarray, systems: Sequence[str]) -> dict[str, Any]:
+    """The `means` and `pairs` of `(raters, systems, utterances)` integer scores. What is undefined is None."""
+    means = [{"system": name, **_mean(scores[:, index])} for index, name in enumerate(systems)]
+    pairs: list[dict[str, Any]] = []
+    for one, other in combinations(range(len(systems)), 2):
+        differences = scores[:, one] - scores[:, other]
+        (t, p), (_, p_by_utterance) = _t_test(differences), _t_test(differences.T)
+        names = [systems[one], systems[other]]
+        pairs.append({"systems": names, **_mean(differences), "t": t, "p": p, "p_by_utterance": p_by_utterance})
+    for pair, corrected in zip(pairs, holm([pair["p"] for pair in pairs]), strict=True):
+        pair["p_holm"] = corrected
+    return {"raters": len(scores), "means": means, "pairs": pairs}
+
+
+def holm(p_values: Sequence[float | None]) -> list[float | None]:
+    """Holm's correction for making several tests. One that is undefined still counts as made."""
+    corrected, highest = list(p_values), 0.0
+    for rank, (p, index) in enumerate(sorted((p, index) for index, p in enumerate(p_values) if p is not None)):
+        corrected[index] = highest = max(highest, min(p * (len(p_values) - rank), 1.0))
+    return corrected
+
+
+def _mean(scores: np.ndarray) -> dict[str, float | None]:
+    """The mean of `(raters, utterances)` scores, and the half width of its interval."""
+    margin = stats.t.ppf(0.975, len(scores) - 1) * stats.sem(scores.mean(1)) if _varies(scores) else None
+    return {"mean": float(scores.mean()), "margin": None if margin is None else float(margin)}
+
+
+def _t_test(differences: np.ndarray) -> tuple[float | None, float | None]:
+    """t and the two-sided p, for whether the means of the rows differ from zero."""
+    if not _varies(differences):
+        return None, None
+    result = stats.ttest_1samp(differences.mean(1), 0)
+    return float(result.statistic), float(result.pvalue)
+
+
+def _varies(scores: np.ndarray) -> bool:
+    # Sums of integers are exact. A spread of zero would pass for certainty.
+    return bool(np.ptp(scores.sum(1)) > 0)
