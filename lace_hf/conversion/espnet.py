@@ -7,6 +7,7 @@ import math
 import pickle
 import re
 from collections.abc import Iterator
+from pathlib import PurePosixPath
 from typing import Any
 
 import torch
@@ -128,14 +129,24 @@ def _unsaved_alphas(fields: dict[str, Any]) -> dict[str, torch.Tensor]:
 
 def _base_of_lace_checkpoint(source: Source, meta: dict[str, Any]) -> Source | None:
     """The authors' checkpoints hold no architecture. They name the model that they were fine-tuned from."""
-    listed = [name for name in (meta.get("yaml_files") or {}).values() if str(name).endswith(_LACE_SETTINGS)]
-    if not listed and "train_config" in (meta.get("yaml_files") or {}):
+    if (name := _lace_settings(source, meta)) is None:
         return None
-    name = listed[0] if listed else _LACE_SETTINGS
     tag = next(_values_named("pretrained_model_tag", source.settings(name)), None)
     if tag is None:
         raise ValueError(f"{name} of {source} has no pretrained_model_tag to name its base model.")
     return Source.named(tag) if source.folder else Source.on_hub(tag)
+
+
+def _lace_settings(source: Source, meta: dict[str, Any]) -> str | None:
+    """Where lace_model.yaml lies, which is as a rule beside the weights. None for a plain ESPnet model."""
+    listed = meta.get("yaml_files") or {}
+    for name in map(str, listed.values()):
+        if name.endswith(_LACE_SETTINGS):
+            return name
+    if "train_config" in listed:
+        return None
+    beside = str(PurePosixPath(_entry(source, meta, "files", "model_file")).parent / _LACE_SETTINGS)
+    return next(filter(source.has, (beside, _LACE_SETTINGS)), beside)
 
 
 def _values_named(key: str, settings: dict[str, Any]) -> Iterator[str]:
