@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 import lace_hf
-from lace_hf.audio import create_audio, read_mono
+from lace_hf.audio import AudioProperties, AudioWriter, read_mono
 from lace_hf.hub.bundled import DEFAULT_CODEC, DEMO_CLIP
 from lace_hf.segmentation import SEGMENTERS
 from lace_hf.utils.markdown import markdown_table
@@ -37,9 +37,8 @@ def in_new_processes(function: Callable[..., list[str]], cases: list[tuple[Any, 
 
 def write_minutes(path: Path, minutes: int, sampling_rate: int) -> None:
     minute = np.resize(read_mono(DEMO_CLIP, sampling_rate), 60 * sampling_rate)
-    with create_audio(path, sampling_rate, 1) as write:
-        for _ in range(minutes):
-            write(minute)
+    with path.open("wb") as stream:
+        AudioWriter(stream, path.name, "wav", AudioProperties(sampling_rate)).write([minute[:, None]] * minutes)
 
 
 def job(name: str, model: str, folder: Path, minutes: int) -> Callable[[], object]:

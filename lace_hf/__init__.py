@@ -17,7 +17,7 @@ from .codec.feature_extraction_lace import LaceFeatureExtractor
 from .codec.loading import load_codec
 from .codec.modeling_lace_codec import LaceCodecModel
 from .codec.tokens import LaceTokens, expand_codes, union_align
-from .files.coding import decode_file, describe_file, encode_file
+from .files import decode_file, describe_file, encode_file
 from .hub.bundled import MINI_CODEC, MINI_TTS, MINI_VOICES
 from .quantization.functional import quantize
 from .tts.configuration_lace_tts import LaceTTSConfig
@@ -29,12 +29,13 @@ from .tts.sampling import PAPER_SAMPLING
 from .tts.speaking import speak
 from .tts.tokenization_lace import LacePhonemeTokenizer
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 AutoConfig.register(LaceCodecConfig.model_type, LaceCodecConfig)
 AutoModel.register(LaceCodecConfig, LaceCodecModel)
 AutoModelForAudioTokenization.register(LaceCodecConfig, LaceCodecModel)
 AutoFeatureExtractor.register(LaceCodecConfig, LaceFeatureExtractor)
+AutoProcessor.register(LaceCodecConfig, LaceFeatureExtractor)
 
 AutoConfig.register(LaceTTSConfig.model_type, LaceTTSConfig)
 AutoModel.register(LaceTTSConfig, LaceTTSForCausalLM)

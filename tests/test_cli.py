@@ -1,12 +1,16 @@
 import json
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 import soundfile
 
 from lace_hf.cli.main import run
+from lace_hf.hub.bundled import DEFAULT_CODEC
 
-from .helpers import run_python, speech
+from .helpers import ROOT, run_python, speech
+from .recordings import read_all, recording, voice
 
 
 @pytest.fixture
@@ -37,7 +41,7 @@ def test_the_demo_runs_offline_in_a_new_process(tmp_path):
 def test_encode_info_decode(lace):
     assert "1.00 s" in lace("encode speech.wav a.lace --compression-rate 0.4,0.8 --num-quantizers 2 --segmenter dp")
     facts = json.loads(lace("info a.lace --json"))
-    assert (facts["model"], facts["num_samples"], facts["bitrate"]) == ("lace-mini", 24_000, (30 + 60) * 12)
+    assert (facts["model"], facts["num_samples"], facts["bitrate"]) == (DEFAULT_CODEC, 24_000, (30 + 60) * 12)
     assert "45.0 segments/s" in lace("info a.lace")
     lace("decode a.lace out.flac")
     assert soundfile.info("out.flac").frames == 24_000
@@ -49,6 +53,32 @@ def test_bitrate_chooses_a_rate_and_depth(lace, kbps, flags):
     soundfile.write("long.wav", speech(96_000), 24_000)
     lace(f"encode long.wav a.lace --bitrate {kbps} {flags}")
     assert 0.98 * kbps <= json.loads(lace("info a.lace --json"))["bitrate"] / 1000 <= kbps
+
+
+def test_a_pipeline_of_new_processes(tmp_path):
+    def started(line, stdin):
+        command = [sys.executable, "-m", "lace_hf", *line.split()]
+        return subprocess.Popen(command, stdin=stdin, stdout=subprocess.PIPE, cwd=ROOT)
+
+    with (
+        started("encode - - --bitrate 4", subprocess.PIPE) as first,
+        started("decode - - --format wav", first.stdout) as second,
+    ):
+        first.stdin.write(recording(voice(1, 16_000), 16_000, "wav", "pcm_s16le", piped=True))
+        first.stdin.close()
+        samples, properties = read_all(second.stdout.read())
+    assert (first.returncode, second.returncode, properties.sampling_rate, len(samples)) == (0, 0, 16_000, 16_000)
+    assert samples.std() == pytest.approx(voice(1, 16_000).std(), rel=0.15)
+
+
+def test_info_reads_a_pipe_and_shows_tags_as_text(lace, tmp_path, monkeypatch):
+    (tmp_path / "a.flac").write_bytes(recording(voice(), 24_000, "flac", "flac", tags={"title": "é\x1b[2J\nmodel x"}))
+    lace("encode a.flac a.lace --num-quantizers 1")
+    with (tmp_path / "a.lace").open() as stream:
+        monkeypatch.setattr(sys, "stdin", stream)
+        assert "title: é\\x1b[2J\\nmodel x\n" in lace("info -")
+        with pytest.raises(SystemExit, match="is an input too"):
+            lace("decode - a.lace --force")
 
 
 def test_force_replaces_a_file(lace, tmp_path):
@@ -63,10 +93,16 @@ def test_force_replaces_a_file(lace, tmp_path):
         ("encode speech.wav good.lace", "already exists.*--force"),
         ("decode good.lace speech.wav", "already exists.*--force"),
         ("demo .", "already exists.*--force"),
-        ("encode speech.wav speech.wav --force", "name of an audio file"),
-        ("decode good.lace good.lace --force", "is the input too"),
+        ("encode speech.wav nan.wav --force", "name of an audio file"),
+        ("decode good.lace good.lace --force", "is an input too"),
         ("encode speech.wav other", "not a regular file"),
-        ("decode . . --force", "would replace the recordings"),
+        ("encode speech.wav other/config.json --model other --force", "is an input too"),
+        ("encode speech.wav link.lace --force", "is an input too"),
+        ("speak Hello speech.wav --voice speech.wav --force", "is an input too"),
+        ("plot speech.wav speech.wav --force", "is an input too"),
+        ("encode other -", "output must be one"),
+        ("decode good.lace - --format aiff", "cannot go down a pipe"),
+        ("decode good.lace new.wav --format flac", "contradicts the suffix"),
         ("encode missing.wav new.lace", "No such file"),
         ("encode speech.wav nowhere/new.lace", "no folder nowhere"),
         ("encode good.lace new.lace", "Cannot read good.lace as audio"),
@@ -80,7 +116,7 @@ def test_force_replaces_a_file(lace, tmp_path):
         ("decode cut.lace speech.wav --force", "truncated"),
         ("decode flipped.lace new.wav", "damaged"),
         ("info flipped.lace", "damaged"),
-        ("decode good.lace new.wav --model other", "made with another model: lace-mini"),
+        ("decode good.lace new.wav --model other", f"made with another model: {DEFAULT_CODEC}"),
         ("decode good.lace new.xyz", "Cannot tell an audio format"),
     ],
 )
@@ -93,6 +129,7 @@ def test_bad_input_gets_one_error_and_changes_nothing(lace, tmp_path, tiny, line
     soundfile.write("empty.wav", np.zeros(0), 24_000)
     soundfile.write("nan.wav", np.array([0, np.nan]), 24_000, "FLOAT")
     tiny.save_pretrained("other")
+    (tmp_path / "link.lace").symlink_to("speech.wav")
     before = snapshot(tmp_path)
     with pytest.raises(SystemExit, match=f"^lace: error: .*{message}"):
         lace(line)

@@ -1,3 +1,7 @@
+import copy
+import io
+import os
+
 import numpy as np
 import pytest
 import soundfile
@@ -5,10 +9,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lace_hf import decode_file, describe_file, encode_file
-from lace_hf.audio import create_audio, resample_stream, resampled_length
+from lace_hf import decode_file, describe_file, encode_file, expand_codes
+from lace_hf.audio import resample_stream, resampled_length
+from lace_hf.format import Block, Ending, Header, LaceFileError, LaceReader
+from lace_hf.format.boundaries import pack_ends
 
 from .helpers import speech, tiny_codec
+from .recordings import Pipe, read_all, recording, voice
+from .test_format import file_of
 
 RATES = [8000, 11_025, 16_000, 22_050, 24_000, 44_100, 96_000]
 
@@ -36,7 +44,6 @@ def test_a_file_decodes_like_the_tokens_in_memory(tmp_path, options):
     decode_file(tmp_path / "a.lace", tmp_path / "out.wav", codec)
     expected = codec(channels[:, None], **options).audio_values[:, 0]
     np.testing.assert_allclose(soundfile.read(tmp_path / "out.wav")[0].T, expected.clamp(-1, 1), atol=1e-4)
-    assert describe_file(tmp_path / "a.lace")["blocks"] == 3
 
 
 @pytest.mark.parametrize(("rate", "samples"), [(44_100, 44_101), (16_000, 170_003)])
@@ -48,21 +55,110 @@ def test_audio_comes_back_at_its_rate_and_length(tmp_path, tiny, rate, samples):
     assert (result.samplerate, result.channels, result.frames) == (rate, 1, samples)
 
 
-def test_a_long_window_at_a_high_rate_can_be_written_as_vorbis(tmp_path):
-    with create_audio(tmp_path / "out.ogg", 96_000, 1) as write:
-        write(np.zeros(30 * 96_000, np.float32))
-    assert soundfile.info(tmp_path / "out.ogg").duration == 30
+@pytest.mark.parametrize(("bitrate", "share", "longest"), [(None, 0.02, 5), (1000, 0.05, 13)])
+def test_framing_is_a_small_share_of_a_minute_and_a_block_is_short(tmp_path, mini, bitrate, share, longest):
+    soundfile.write(tmp_path / "in.wav", speech(60 * 24_000), 24_000)
+    options = mini.config.options_for_bitrate(bitrate) if bitrate else {}
+    codec = copy.deepcopy(mini)
+    codec.origin = "some-owner/some-model@" + "0" * 40
+    encode_file(tmp_path / "in.wav", tmp_path / "a.lace", codec, **options)
+    with (tmp_path / "a.lace").open("rb") as stream:
+        blocks = list(LaceReader(stream).blocks())
+    facts = describe_file(tmp_path / "a.lace")
+    tokens = sum(10 * block.ends.sum() / 8 + len(pack_ends(block.ends, 4)) for block in blocks)
+    assert 0 < 1 - tokens / facts["bytes"] <= share
+    assert facts["block_frames"] / 75 < longest
+    assert facts["bitrate"] == pytest.approx(bitrate or 8640, rel=0.002)
+    assert facts["file_bitrate"] < (1 + share) * facts["bitrate"]
 
 
-def test_a_file_is_its_tokens_plus_the_stated_overhead(tmp_path, mini):
-    soundfile.write(tmp_path / "in.wav", speech(240_000), 24_000)
+def test_the_tokens_in_a_file_are_those_of_encode_across_its_blocks(tmp_path):
+    codec, clip = tiny_codec(window_seconds=7), speech(17 * 24_000)
+    options = {"compression_rate": 0.9, "max_duration": 32}
+    soundfile.write(tmp_path / "in.wav", clip, 24_000, "FLOAT")
+    encode_file(tmp_path / "in.wav", tmp_path / "a.lace", codec, **options)
+    with (tmp_path / "a.lace").open("rb") as stream:
+        _, codes, ends, _ = zip(*LaceReader(stream).blocks(), strict=True)
+    tokens = codec.encode(clip[None, None], **options)
+    assert len(codes) == 4
+    np.testing.assert_array_equal(np.concatenate(codes, -1), expand_codes(tokens))
+    assert [np.flatnonzero(row).tolist() for row in np.concatenate(ends, -1)[0]] == (
+        (tokens.durations[0].cumsum(-1) - 1).tolist()
+    )
+
+
+def test_file_objects_and_pipes_give_what_paths_do(tmp_path, tiny):
+    data = recording(np.stack([voice(2, 44_100)] * 2, 1), 44_100, "flac", "flac", "stereo", {"title": "Mine"})
+    (tmp_path / "in.flac").write_bytes(data)
+    encode_file(tmp_path / "in.flac", tmp_path / "a.lace", tiny)
+    decode_file(tmp_path / "a.lace", tmp_path / "out.wav", tiny)
+    (after_a_preamble := io.BytesIO(b"preamble" + data)).seek(8)
+    for source in (Pipe(data), after_a_preamble):
+        encode_file(source, packed := Pipe(), tiny)
+        assert packed.data == (tmp_path / "a.lace").read_bytes()
+    assert describe_file(Pipe(packed.data)) == describe_file(tmp_path / "a.lace")
+    decode_file(Pipe(packed.data), decoded := Pipe(), tiny)
+    samples, properties = read_all(bytes(decoded.data))
+    np.testing.assert_array_equal(samples, read_all(tmp_path / "out.wav")[0])
+    assert (samples.shape, properties.tags) == ((88_200, 2), {"title": "Mine"})
+
+
+def test_a_pipe_is_decoded_as_it_comes(tmp_path):
+    codec = tiny_codec(window_seconds=2)
+    encode_file(
+        io.BytesIO(recording(voice(40), 24_000, "wav", "pcm_s16le")),
+        packed := Pipe(),
+        codec,
+        compression_rate=1,
+        max_duration=16,
+    )
+    source, positions = Pipe(packed.data), []
+    (target := Pipe()).write = lambda data: positions.append(source.position)
+    decode_file(source, target, codec)
+    assert positions[len(positions) // 4] < len(packed.data) / 2
+
+
+@pytest.mark.parametrize(("subtype", "peak"), [("PCM_16", 0.5), ("PCM_24", 0.5), ("FLOAT", 1.8)])
+def test_depth_and_tags_are_kept(tmp_path, mini, subtype, peak):
+    with soundfile.SoundFile(tmp_path / "in.wav", "w", 24_000, 1, subtype) as audio:
+        audio.title, audio.artist = "Réunion du 3 mai", "A"
+        audio.write(speech() * peak / speech().abs().max())
     encode_file(tmp_path / "in.wav", tmp_path / "a.lace", mini)
-    facts, size = describe_file(tmp_path / "a.lace"), (tmp_path / "a.lace").stat().st_size
-    nominal = mini.bitrate(mini.encode(speech(240_000)[None, None]))
-    assert facts["bitrate"] == pytest.approx(nominal)
-    overhead = 55 + len("lace-mini") + 16 + 2 * facts["num_quantizers"]
-    assert 0 <= size - overhead - nominal * 10 / 8 < 2
-    assert 8 * size / 10 <= 1.02 * nominal
+    decode_file(tmp_path / "a.lace", tmp_path / "out.wav", mini)
+    with soundfile.SoundFile(tmp_path / "out.wav") as audio:
+        assert (audio.subtype, audio.title, audio.artist) == (subtype, "Réunion du 3 mai", "A")
+        assert np.abs(audio.read()).max() == pytest.approx(peak, rel=0.3)
+
+
+@pytest.mark.parametrize(("mode", "expected"), [(0o600, 0o600), (0o640, 0o640), (0o400, 0o600), (0o666, 0o644)])
+def test_an_output_is_no_more_open_than_its_source(tmp_path, tiny, wav, mode, expected):
+    wav.chmod(mode)
+    before = os.umask(0o022)
+    try:
+        encode_file(wav, tmp_path / "a.lace", tiny)
+        with (tmp_path / "a.lace").open("rb") as stream:
+            decode_file(stream, tmp_path / "out.wav", tiny)
+    finally:
+        os.umask(before)
+    assert [(tmp_path / name).stat().st_mode & 0o777 for name in ("a.lace", "out.wav")] == [expected] * 2
+
+
+def bomb(codec, seconds):
+    header = Header(768_000, 8, 24_000, 320, 32, 1, 255, True, codec.fingerprint(), "")
+    ends = np.broadcast_to(np.arange(75 * seconds) % 255 == 254, (8, 1, 75 * seconds))
+    return file_of(header, [Block(0, np.zeros(ends.shape, int), ends)], Ending(768_000 * seconds))
+
+
+@pytest.mark.parametrize("wrap", [io.BytesIO, Pipe])
+def test_a_small_file_that_asks_for_gigabytes_is_refused(tiny, wrap):
+    header = Header(48_000, 1, 24_000, 320, 32, 1, 4, True, tiny.fingerprint(), "")
+    silence = file_of(header, [], Ending(2**40))
+    for data in (bomb(tiny, 400), silence):
+        with pytest.raises(LaceFileError, match=r"asks for .* samples from \d+ bytes.*--max-expansion"):
+            decode_file(wrap(data), output := Pipe(), tiny, salvage=True)
+        assert len(output.data) < 100
+    decode_file(wrap(bomb(tiny, 2)), output := Pipe(), tiny, max_expansion=10**6)
+    assert len(output.data) > 2 * 8 * 2 * 768_000
 
 
 def test_a_file_names_no_local_path(tmp_path, tiny, wav, monkeypatch):

@@ -1,14 +1,18 @@
 """`lace encode` and `decode` over a folder."""
 
+import os
+import shutil
 from pathlib import Path
 
 import pytest
 import soundfile
 
+from lace_hf import describe_file
 from lace_hf.cli.folders import output_paths
 from lace_hf.cli.main import run
 
 from .helpers import speech
+from .recordings import recording, voice
 
 CLIPS = {"a.wav": 3000, "Ünï cödé/b c.FLAC": 4000, "deep/er/v1.2.wav": 5000, "twin.wav": 6000, "twin.flac": 7000}
 
@@ -40,22 +44,124 @@ def test_a_tree_comes_back_with_every_file():
     }
 
 
-def test_a_bad_file_is_listed_and_costs_no_other(capsys):
+def lace(line):
+    run(line.split())
+
+
+def times(folder):
+    return {path.name: path.stat().st_mtime_ns for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def test_every_file_is_coded_or_named(capsys, monkeypatch):
     Path("in/0.wav").write_text("not audio")
-    with pytest.raises(SystemExit, match=r"1 could not be converted.*5 of 6 files written"):
-        run(["encode", "in", "packed", "--bitrate", "2"])
-    assert "Cannot read in/0.wav as audio" in capsys.readouterr().err
-    assert len(list(Path("packed").rglob("*.lace"))) == 5
+    Path("in/film.mp4").write_bytes(recording(voice(0.2), 24_000, "mp4", "aac", video=True))
+    shutil.copy("in/a.wav", "in/dictation.001")
+    shutil.copy("in/a.wav", "in/.memo.wav")
+    os.mkfifo("in/live.wav")
+    Path("in/locked").mkdir()
+    scandir = os.scandir
+
+    def guarded(path):
+        """Permissions do not stop root."""
+        if str(path).endswith("locked"):
+            raise PermissionError(13, "Permission denied", path)
+        return scandir(path)
+
+    monkeypatch.setattr(os, "scandir", guarded)
+    with pytest.raises(SystemExit, match="7 of 13 files written, 4 passed over, 2 failed"):
+        lace("encode in packed --bitrate 2")
+    listed = capsys.readouterr().err
+    assert all(f"in/{name} is passed over" in listed for name in (".memo.wav", "._a.wav", "notes.txt", "live.wav"))
+    assert "Cannot read in/0.wav as audio" in listed
+    assert "in/locked is left out" in listed
+    assert {"film.lace", "dictation.lace"} < times("packed").keys()
 
 
-def test_existing_files_are_kept_unless_forced(capsys):
+def test_an_output_is_kept_only_if_it_is_whole_and_of_this_source_and_these_settings(capsys, tiny):
+    lace("encode in packed --bitrate 2")
+    lace("encode in packed --bitrate 2")
+    assert "0 of 7 files written, 5 up to date already, 2 passed over." in capsys.readouterr().out
+    soundfile.write("in/a.wav", speech(3000, 9000), 16_000)
+    Path("packed/twin.wav.lace").write_bytes(b"")
+    lace("encode in/twin.flac packed/twin.flac.lace --bitrate 2.1 --force")
+    before = times("packed")
+    with pytest.raises(SystemExit, match=r"2 up to date already.* 3 left as they are.*--force"):
+        lace("encode in packed --bitrate 2")
+    listed = capsys.readouterr().err
+    assert "a.lace was made from other audio" in listed
+    assert "twin.wav.lace is not a whole .lace file" in listed
+    assert "twin.flac.lace was made with other settings" in listed
+    assert times("packed") == before
+    lace("encode in packed --bitrate 2 --force")
+    assert {name for name, _ in times("packed").items() - before.items()} == {
+        "a.lace",
+        "twin.wav.lace",
+        "twin.flac.lace",
+    }
+    tiny.save_pretrained("tiny")
+    with pytest.raises(SystemExit, match="5 left as they are"):
+        lace("encode in packed --model tiny")
+    assert "was made with another model" in capsys.readouterr().err
+
+
+def test_a_folder_goes_on_with_the_model_that_it_began_with(tiny, monkeypatch):
+    monkeypatch.setattr("lace_hf.cli.codec.DEFAULT_CODEC", "no-longer-the-default")
+    lace("encode in packed --bitrate 2 --model lace-mini")
+    Path("packed/a.lace").unlink()
+    lace("encode in packed --bitrate 2")
+    assert describe_file("packed/a.lace")["model"] == "lace-mini"
+    tiny.save_pretrained("tiny")
+    lace("encode in local --model tiny")
+    with pytest.raises(SystemExit, match=r"made with a local model.*--model"):
+        lace("encode in local")
+
+
+@pytest.mark.parametrize("kind", ["wav", "flac", "aiff", "caf", "mp3", "ogg", "opus"])
+def test_decoding_knows_its_own_outputs(kind, capsys):
+    lace("encode in/deep packed --bitrate 2")
+    command, output = f"decode packed out --format {kind}", Path(f"out/er/v1.2.{kind}")
+    lace(command)
+    lace(command)
+    assert "1 up to date already" in capsys.readouterr().out
+    whole = output.read_bytes()
+    # The tags of AIFF come last, so one that is cut counts as a stranger's.
+    output.write_bytes(b"" if kind == "aiff" else whole[: len(whole) * 6 // 10])
+    with pytest.raises(SystemExit, match="1 left as they are"):
+        lace(command)
+    lace(f"{command} --force")
+    with pytest.raises(SystemExit, match="1 left as they are"):
+        lace(f"{command} --end 0.1")
+    assert len(output.read_bytes()) == len(whole)
+
+
+def test_decoding_never_replaces_a_recording(capsys):
+    lace("encode in packed --bitrate 2")
+    before = {path: path.read_bytes() for path in Path("in").rglob("*") if path.is_file()}
+    with pytest.raises(SystemExit, match="2 failed"):
+        lace("decode packed in --force")
+    assert "in/a.wav was not written by this command" in capsys.readouterr().err
+    assert all(path.read_bytes() == data for path, data in before.items())
+
+    lace("decode packed copies")
+    lace("encode copies again --bitrate 2")
+    with pytest.raises(SystemExit, match="5 failed"):
+        lace("decode again copies --force")
+    assert "is the recording that again/a.lace was made from" in capsys.readouterr().err
+
+
+def test_a_link_from_an_output_to_another_input_is_not_written_through():
     Path("packed").mkdir()
-    Path("packed/a.lace").write_text("mine")
-    run(["encode", "in", "packed", "--bitrate", "2"])
-    assert "4 of 5 files written. 1 existed" in capsys.readouterr().out
-    assert Path("packed/a.lace").read_text() == "mine"
-    run(["encode", "in", "packed", "--bitrate", "2", "--force"])
-    assert Path("packed/a.lace").read_bytes()[:4] == b"LACE"
+    Path("packed/a.lace").symlink_to("../in/twin.wav")
+    with pytest.raises(SystemExit, match="1 failed"):
+        lace("encode in packed --bitrate 2 --force")
+    assert soundfile.info("in/twin.wav").frames == 6000
+
+
+def test_a_private_folder_stays_private():
+    Path("in/deep").chmod(0o700)
+    lace("encode in packed --bitrate 2")
+    assert Path("packed/deep").stat().st_mode & 0o077 == 0
+    assert Path("packed").stat().st_mode == Path("in").stat().st_mode
 
 
 def test_no_two_files_share_an_output():
@@ -68,8 +174,7 @@ def test_no_two_files_share_an_output():
     [
         ("encode in in/a.wav", "output must be one"),
         ("encode in new --num-quantizers 99", "num_quantizers"),
-        ("decode in new", "no files that end in .lace"),
-        ("decode a.lace new --format flac", "for folders"),
+        ("decode in new", "holds nothing to convert"),
     ],
 )
 def test_bad_input_is_refused_before_any_work(line, message):

@@ -1,102 +1,123 @@
-"""Any bytes give tokens or one `LaceFileError`, in little memory."""
+"""Any bytes give valid blocks or one `LaceFileError`, in little memory and time.
+
+`python -m tests.test_fuzz MINUTES` goes on with new seeds for that long, under caps on memory and on each file's time.
+"""
 
 import io
-import struct
+import itertools
+import random
+import resource
+import signal
+import sys
+import time
 import tracemalloc
-import zlib
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from hypothesis import example, given
-from hypothesis import strategies as st
 
-from lace_hf.format.container import Block, LaceFileError, LaceReader, pack_block, pack_header
+from lace_hf.files.timeline import Request, Timeline
+from lace_hf.format import Block, Ending, LaceFileError, LaceReader, payloads
+from lace_hf.format.contents import NO_CODE
+from lace_hf.format.fields import number
+from lace_hf.format.version2 import LEAD, record
 
-from .test_container import HEADER, file_of
+from .test_format import BLOCKS, ENDING, HEADER, TAGS, file_of
+from .test_format_version1 import FIELDS, PAYLOADS, version1_file
 
-FIELD_BITS = [32, 16, 64, 32, 32, 32, 16, 8, 8, 16]
-GOOD_FIELDS = [24_000, 1, 2500, 24_000, 320, 1024, 2, 4, 1, 5]
-
-
-def read_within(data, start=0, megabytes=2):
-    """The number of valid blocks, or None if the file is refused."""
-    tracemalloc.start()
-    try:
-        reader, count = LaceReader(io.BytesIO(data)), 0
-        for codes, durations in reader.blocks(start):
-            header, count = reader.header, count + 1
-            assert codes.shape[:2] == (header.channels, header.num_quantizers)
-            assert 0 <= codes.min() <= codes.max() < header.codebook_size
-            assert 0 <= durations.min() <= durations.max() <= header.max_duration
-            assert len(np.unique(durations.sum(-1))) == 1
-        return count
-    except LaceFileError:
-        return None
-    finally:
-        peak = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-        assert peak < megabytes * 2**20
+RECORDS = [
+    (ord("H"), payloads.pack_header(HEADER)),
+    (ord("T"), payloads.pack_tags(TAGS)),
+    *((ord("B"), payloads.pack_block(block, HEADER)) for block in BLOCKS),
+    (ord("E"), payloads.pack_ending(ENDING)),
+]
 
 
-def with_checksums(fields, name, payloads):
-    """A file whose checksums are right, so that the reader has to judge its content."""
-    head = b"LACE\1\0" + struct.pack("<IHQIIIHBBH12sB", *fields, bytes(12), len(name)) + name
-    blocks = (b"LBLK" + struct.pack("<III", n, len(p), zlib.crc32(p, n)) + p for n, p in enumerate(payloads))
-    return head + struct.pack("<I", zlib.crc32(head)) + b"".join(blocks)
-
-
-def good_payloads():
-    return [block[12:] for block in file_of().split(b"LBLK")[1:]]
-
-
-@st.composite
-def mutated(draw, data):
-    for _ in range(draw(st.integers(0, 3))):
-        start = draw(st.integers(0, len(data)))
-        data = data[:start] + draw(st.binary(max_size=6)) + data[start + draw(st.integers(0, 6)) :]
+def mutated(data, rng):
+    for _ in range(rng.randint(1, 3)):
+        start = rng.randint(0, len(data))
+        edge = number(max(2 ** rng.randrange(56) + rng.randint(-1, 1), 0))
+        new = rng.choice([rng.randbytes(1), rng.randbytes(rng.randrange(7)), edge, data[rng.randint(0, len(data)) :]])
+        data = data[:start] + new + data[start + rng.choice([0, 1, 1, len(new), rng.randrange(9)]) :]
     return data
 
 
-@st.composite
-def claims(draw):
-    fields = list(GOOD_FIELDS)
-    for index in draw(st.sets(st.integers(0, len(fields) - 1), max_size=4)):
-        powers = st.integers(0, FIELD_BITS[index] - 1).map(lambda exponent: 2**exponent)
-        fields[index] = draw(st.integers(0, 2 ** FIELD_BITS[index] - 1) | powers)
-    return fields
+def fuzzed(seed):
+    """A damaged file, or one whose checksums are right, so that the reader has to judge what it claims."""
+    rng = random.Random(seed)
+    if seed % 8 == 0:
+        return mutated(rng.choice([file_of(), version1_file(), LEAD]), rng)
+    if seed % 8 == 1:
+        sizes = [32, 16, 64, 32, 32, 32, 16, 8, 8, 16]
+        fields = [2 ** rng.randrange(n) if rng.random() < 0.15 else good for good, n in zip(FIELDS, sizes, strict=True)]
+        return version1_file(fields, [mutated(each, rng) if rng.random() < 0.3 else each for each in PAYLOADS])
+    records = [(kind, mutated(payload, rng) if rng.random() < 0.25 else payload) for kind, payload in RECORDS]
+    if rng.random() < 0.2:
+        records = rng.choices(records, k=8)
+    return LEAD + b"".join(record(rng.randrange(256) if rng.random() < 0.02 else kind, data) for kind, data in records)
 
 
-def test_the_fuzzers_start_from_a_valid_file():
-    assert read_within(with_checksums(GOOD_FIELDS, b"", good_payloads())) == 2
+def outcome(data):
+    try:
+        timeline, frame = Timeline(LaceReader(io.BytesIO(data)), Request(salvage=True)), 0
+        header = timeline.header
+        for block in timeline.blocks(0):
+            assert (block.start, block.codes.shape[:2]) == (frame, (header.channels, header.num_quantizers))
+            is_coded, frame = block.codes[:, 0, 0] != NO_CODE, block.stop
+            assert ((block.codes[is_coded] >= 0) & (block.codes[is_coded] < header.codebook_size)).all()
+            assert (block.codes[~is_coded] == NO_CODE).all()
+        assert 0 < len(timeline.samples) <= header.samples_of(frame)
+        return "salvaged" if timeline.gaps else "whole"
+    except LaceFileError:
+        return "refused"
 
 
-@given(st.binary(max_size=200) | st.binary(max_size=200).map(b"LACE\1\0".__add__))
-def test_random_bytes(data):
-    assert read_within(data) is None
+def peak_megabytes(function, *arguments):
+    tracemalloc.start()
+    try:
+        return function(*arguments), tracemalloc.get_traced_memory()[1] / 2**20
+    finally:
+        tracemalloc.stop()
 
 
-@given(mutated(file_of()), st.integers(0, 1))
-def test_a_changed_file_is_refused(data, start):
-    count = read_within(data, start)
-    assert start or (count == 2) == (data == file_of())
-
-
-@given(claims(), st.binary(max_size=8), st.tuples(*map(mutated, good_payloads())), st.integers(0, 1))
-@example([768_000, 64, 2**48, 768_000, 1, 2**24, 4, 255, 1, 2**15], b"", [b"\0\x80" * 256], 0)
-@example([1000, 1, 2**48, 768_000, 1, 2, 1, 1, 0, 1], b"", [b"\1\0\0"], 1)
-def test_any_claims_under_right_checksums(fields, name, payloads, start):
-    assert read_within(with_checksums(fields, name, payloads), start) in (None, 0, 1, 2)
+def test_seeded_files():
+    counts, peak = peak_megabytes(lambda: Counter(outcome(fuzzed(seed)) for seed in range(1000)))
+    assert min(counts[name] for name in ("whole", "salvaged", "refused")) > 50
+    assert peak < 8
 
 
 def test_the_block_that_unpacks_to_the_most_stays_under_the_cap():
-    """One layer with a segment per frame pads all the others to its length."""
-    header = replace(HEADER, num_samples=320 * 2**15, codebook_size=2, max_duration=128)
-    header = replace(header, num_quantizers=256, block_frames=2**15)
-    durations = np.zeros((1, 256, 2**15), np.int64)
-    durations[0, 0], durations[0, 1:, :256] = 1, 128
-    data = pack_header(header) + pack_block(Block(0 * durations, durations), 0, header)
-    assert len(data) < 100_000
-    assert read_within(data, megabytes=256) == 1
-    with pytest.raises(ValueError, match="at most 8,388,608"):
-        replace(header, channels=2)
+    header = replace(HEADER, channels=1, pairs=(), codebook_size=2, max_duration=128, num_quantizers=256)
+    ends = np.broadcast_to(np.arange(2**15) % 128 == 127, (1, 256, 2**15))
+    data = file_of(header, [Block(0, np.zeros(ends.shape, int), ends)], Ending(320 * 2**15))
+    assert len(data) < 20_000
+    result, peak = peak_megabytes(outcome, data)
+    assert (result, peak < 400) == ("whole", True)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_overlapping_false_starts_are_given_up_on(version):
+    """Each would have a megabyte checked."""
+    if version == 1:
+        start = version1_file([24_000, 1, 2**40, 24_000, 320, 1024, 256, 4, 1, 2**15], [])
+        false_start = b"LBLK" + bytes(4) + (2**20).to_bytes(4, "little") + bytes(4)
+    else:
+        start, false_start = file_of()[:-9], b"\xac\xe2B" + number(2**20)
+    with pytest.raises(LaceFileError, match="too many false starts"):
+        list(LaceReader(io.BytesIO(start + false_start * 400_000)))
+
+
+if __name__ == "__main__":
+    outcome(file_of())
+    in_use = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()  # noqa: PTH123, SIM115
+    resource.setrlimit(resource.RLIMIT_AS, (in_use + 2**29,) * 2)
+    deadline, counts = time.process_time() + 60 * float(sys.argv[1]), Counter()
+    for seed in itertools.takewhile(lambda _: time.process_time() < deadline, itertools.count(1000)):
+        signal.setitimer(signal.ITIMER_PROF, 2)
+        try:
+            counts[outcome(fuzzed(seed))] += 1
+        except BaseException as error:
+            error.add_note(f"The seed was {seed}.")
+            raise
+    print(f"{counts.total():,} files: {dict(counts)}")

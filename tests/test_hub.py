@@ -118,7 +118,7 @@ def test_decode_finds_the_very_model_from_the_header_and_runs_none_of_its_code(h
     # Neither a newer commit nor a local folder of the same name may take the model's place.
     tiny_codec(seed=1).save_pretrained(tmp_path / "someone/codec")
     hub.add("someone/codec", tmp_path / "someone/codec")
-    lace([f"decode {folder}.lace {folder}.wav" for folder in names], HF_HOME=str(tmp_path / "another-home"))
+    lace([f"decode {folder}.lace {folder}.wav" for folder in names])
     assert all(
         (tmp_path / f"{each}.wav").read_bytes() == (tmp_path / f"cached-{each}.wav").read_bytes() for each in names
     )

@@ -167,12 +167,27 @@ def test_bad_tokens_are_refused(tiny):
         ({"durations": durations[..., 1:]}, "must both have shape"),
         ({"durations": durations + torch.arange(4)[:, None]}, "same positive number of frames"),
         ({"durations": -durations}, "negative"),
+        ({"audio_codes": codes * 0 - 1}, "from 0 to 31"),
         ({"audio_codes": codes + 32}, "from 0 to 31"),
         ({"audio_codes": codes.repeat(1, 2, 1), "durations": durations.repeat(1, 2, 1)}, "8 layers"),
         ({"audio_lengths": torch.tensor([100])}, "do not fit"),
     ]:
         with pytest.raises(ValueError, match=message):
             tiny.decode(**tokens | change)
+
+
+@pytest.mark.parametrize(
+    ("options", "bits"),
+    [({}, 4 * 7), ({"layerwise": False}, 4 * 5 + 2), ({"max_duration": 8}, 4 * 8), ({"anchor_layer": 1}, 4 * 7)],
+)
+def test_the_bitrate_needs_no_options_repeated(tiny, options, bits):
+    inputs = batch_of(speech())
+    tokens = tiny.encode(**inputs, **options)
+    assert tiny.bitrate(tokens) == tiny.bitrate(tiny(**inputs, **options)) == 30 * bits
+    assert tiny.bitrate(copy.deepcopy(tokens)) == 30 * bits
+    assert list(tokens) == ["audio_codes", "durations", "audio_lengths"]
+    if "anchor_layer" not in options:
+        assert tiny.bitrate(lace_hf.LaceTokens(**tokens)) == 30 * bits
 
 
 def test_one_pass_has_a_limit():

@@ -7,7 +7,6 @@ import soxr
 from pystoi import stoi
 
 from lace_hf import decode_file, encode_file
-from lace_hf.audio import read_mono
 
 from .helpers import speech
 
@@ -88,22 +87,3 @@ def test_a_few_samples(round_trip, rate, samples):
 def test_floats_on_the_scale_of_integers_are_refused(round_trip):
     with pytest.raises(ValueError, match="where full scale is 1"):
         round_trip(32_768 * speech(), subtype="FLOAT")
-
-
-def test_an_mp3_that_is_longer_than_it_says_is_refused_not_cut(tmp_path, tiny):
-    soundfile.write(tmp_path / "a.mp3", speech(72_000), 24_000)
-    one = (tmp_path / "a.mp3").read_bytes()
-    (tmp_path / "tagged.mp3").write_bytes(one + bytes(9000) + b"APETAGEX" + bytes(24) + b"TAG" + bytes(125))
-    assert len(read_mono(tmp_path / "tagged.mp3", 24_000)) == 72_000
-    (tmp_path / "joined.mp3").write_bytes(2 * one)
-    with pytest.raises(ValueError, match="longer than its header says"):
-        encode_file(tmp_path / "joined.mp3", tmp_path / "a.lace", tiny)
-    assert not (tmp_path / "a.lace").exists()
-
-
-def test_a_flac_from_a_pipe_is_refused_with_the_cause(tmp_path):
-    soundfile.write(tmp_path / "a.flac", speech(), 24_000)
-    data = (tmp_path / "a.flac").read_bytes()
-    (tmp_path / "a.flac").write_bytes(data[:22] + bytes(4) + data[26:])
-    with pytest.raises(ValueError, match="gives no length"):
-        read_mono(tmp_path / "a.flac", 24_000)

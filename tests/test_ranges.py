@@ -1,4 +1,4 @@
-"""`lace decode --start --end`."""
+"""`lace decode --start --end`, and `--salvage`."""
 
 import itertools
 import re
@@ -10,19 +10,22 @@ import torch
 
 from lace_hf import decode_file, encode_file
 from lace_hf.cli.main import run
-from lace_hf.format.container import LaceFileError
+from lace_hf.format import LaceFileError
 
 from .helpers import speech, tiny_codec
+from .recordings import Pipe
 
 SECONDS = 2.2
 
 
 @pytest.fixture
-def pack(tmp_path):
-    """Encodes two channels, and returns a function that decodes a stretch of them."""
+def pack(tmp_path, monkeypatch):
+    """Encodes two channels in blocks of 0.4 s, and returns a function that decodes a stretch of them."""
+    monkeypatch.setattr("lace_hf.files.encoding._LONGEST_BLOCK_SECONDS", 0.4)
 
-    def packed(codec, rate=24_000):
+    def packed(codec, rate=24_000, crosstalk=0):
         channels = torch.stack([speech(round(SECONDS * rate), start) for start in (6000, 50_000)], 1)
+        channels += crosstalk * channels.flip(1)
         soundfile.write(tmp_path / "in.wav", channels, rate)
         encode_file(tmp_path / "in.wav", tmp_path / "a.lace", codec)
 
@@ -39,9 +42,9 @@ def pack(tmp_path):
     ("backbone", "rate", "window", "context"),
     [("spectral", 24_000, 0.4, 0.2), ("seanet", 44_100, 0.307, 1), ("dac", 8000, 0.4, 0), ("dac", 16_000, None, 1)],
 )
-def test_stretches_join_into_the_whole(pack, backbone, rate, window, context):
-    texture = backbone == "spectral"
-    decoded = pack(tiny_codec(backbone, window_seconds=window, context_seconds=context, texture=texture), rate)
+@pytest.mark.parametrize("crosstalk", [0, 0.6])
+def test_stretches_join_into_the_whole(pack, backbone, rate, window, context, crosstalk):
+    decoded = pack(tiny_codec(backbone, window_seconds=window, context_seconds=context), rate, crosstalk)
     cuts = [0, 0.01, 0.8, 1.2001, 1.5, 2.19, 99]
     parts = [decoded(*pair) for pair in itertools.pairwise(cuts)]
     assert decoded().std() > 0.003
@@ -54,7 +57,7 @@ def test_the_window_may_have_changed_since_encoding(pack):
 
 
 def test_only_the_windows_of_the_stretch_are_decoded(pack):
-    codec, calls = tiny_codec(window_seconds=0.4, context_seconds=0.1), []
+    codec, calls = tiny_codec(window_seconds=0.8, context_seconds=0.1), []
     decoded = pack(codec)
     codec.backbone.decoder.register_forward_hook(lambda *_: calls.append(1))
     assert len(decoded(1.1, 1.15)) == 1200
@@ -63,16 +66,16 @@ def test_only_the_windows_of_the_stretch_are_decoded(pack):
 
 @pytest.mark.parametrize("damage", ["payload", "length", "marker", "cut out"])
 def test_the_audio_around_a_damaged_block_still_decodes(pack, tmp_path, damage):
-    decoded = pack(tiny_codec("seanet", window_seconds=0.4, context_seconds=0.2))
+    decoded = pack(codec := tiny_codec("seanet", window_seconds=0.4, context_seconds=0.2))
     whole, data = decoded(), bytearray((tmp_path / "a.lace").read_bytes())
-    block = data.index(b"LBLK\2\0\0\0")
+    block = list(re.finditer(b"\xac\xe2B", data))[2].start()
     if damage == "cut out":
         del data[block + 20 : block + 40]
     else:
-        data[block + {"marker": 0, "length": 8, "payload": 30}[damage]] ^= 0x10
+        data[block + {"marker": 0, "length": 3, "payload": 30}[damage]] ^= 0x10
     (tmp_path / "a.lace").write_bytes(data)
     for stretch in [(0, None), (0.7, 0.81), (1.19, 2)]:
-        with pytest.raises(LaceFileError, match=re.escape("the block from 0.80 to 1.20 s")):
+        with pytest.raises(LaceFileError, match=re.escape("damaged from 0.80 to 1.20 s")):
             decoded(*stretch)
     before, after = decoded(0, 0.8), decoded(1.2)
     assert (len(before), len(after)) == (19_200, 24_000)
@@ -81,13 +84,33 @@ def test_the_audio_around_a_damaged_block_still_decodes(pack, tmp_path, damage):
     np.testing.assert_array_equal(after[12_000:], whole[40_800:])
     assert np.linalg.norm(after - whole[28_800:]) < 0.2 * np.linalg.norm(after)
 
+    for source in (tmp_path / "a.lace", Pipe(data)):
+        (gap,) = decode_file(source, tmp_path / "rest.wav", codec, True, salvage=True)
+        assert (gap.start, gap.end) == (0.8, 1.2)
+        rest = soundfile.read(tmp_path / "rest.wav")[0]
+        np.testing.assert_array_equal(rest, np.concatenate([before, np.zeros((9600, 2)), after]))
 
-def test_the_start_of_a_truncated_file_decodes(pack, tmp_path):
-    decoded, path = pack(tiny_codec(window_seconds=0.4)), tmp_path / "a.lace"
-    path.write_bytes(path.read_bytes()[:-10])
+
+def test_a_recording_that_was_cut_off_is_recovered(pack, tmp_path, capsys):
+    decoded, path = pack(codec := tiny_codec(window_seconds=0.4)), tmp_path / "a.lace"
+    path.write_bytes(path.read_bytes()[: path.read_bytes().rindex(b"\xac\xe2B") + 9])
     assert len(decoded(0, 2)) == 48_000
-    with pytest.raises(LaceFileError, match=r"truncated.* from 2\.00 to 2\.2"):
+    with pytest.raises(LaceFileError, match=r"after 2\.00 s: it is truncated.*--salvage"):
         decoded(1)
+    codec.save_pretrained(tmp_path / "model")
+    run(f"decode {path} {tmp_path}/rest.wav --salvage --model {tmp_path}/model".split())
+    assert "a.lace is damaged after 2.00 s" in capsys.readouterr().err
+    np.testing.assert_array_equal(soundfile.read(tmp_path / "rest.wav")[0], decoded(0, 2))
+
+
+def test_a_damaged_header_is_an_error_that_salvage_mends_in_full(pack, tmp_path):
+    decoded, path = pack(codec := tiny_codec()), tmp_path / "a.lace"
+    whole = decoded()
+    path.write_bytes(bytes(30) + path.read_bytes()[30:])
+    with pytest.raises(LaceFileError, match="with no audio lost"):
+        decoded()
+    assert decode_file(path, tmp_path / "rest.wav", codec, salvage=True)[0][:2] == (0, 0)
+    np.testing.assert_array_equal(soundfile.read(tmp_path / "rest.wav")[0], whole)
 
 
 @pytest.mark.parametrize("flags", ["--start -1", "--start 1", "--start nan", "--start 0.5 --end 0.5", "--end nan"])

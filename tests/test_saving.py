@@ -1,13 +1,15 @@
 import copy
+import hashlib
+import io
 import json
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoFeatureExtractor, AutoModel, AutoModelForAudioTokenization
+from transformers import AutoConfig, AutoFeatureExtractor, AutoModel, AutoModelForAudioTokenization, AutoProcessor
 
-from lace_hf import LaceCodecConfig, LaceCodecModel, LaceFeatureExtractor, load_codec
+from lace_hf import LaceCodecConfig, LaceCodecModel, LaceFeatureExtractor, decode_file, encode_file, load_codec
 
-from .helpers import run_python, speech, tiny_codec
+from .helpers import ROOT, run_python, speech, tiny_codec
 from .published import edit_json
 
 
@@ -91,16 +93,62 @@ class TestFingerprint:
         assert AutoModel.from_pretrained(tmp_path / "b", dtype=torch.bfloat16).fingerprint() == expected
 
     @torch.no_grad()
-    def test_it_covers_the_codebooks_and_decoder_but_not_the_encoder(self):
+    def test_it_covers_the_codebooks_in_order_and_the_geometry_but_not_the_networks(self):
         codec = tiny_codec()
         codec.record_fingerprint()
-        first = codec.fingerprint()
+        seen, layers = [codec.fingerprint()], codec.backbone.codebooks
         codec.backbone.encoder[0].weight += 1
-        assert codec.fingerprint() == first
-        codec.backbone.decoder[0].weight[0, 0] += 1e-4
-        second = codec.fingerprint()
-        codec.codebooks[-1].embed[0, 0] += 1e-4
-        assert len({first, second, codec.fingerprint()}) == 3
+        codec.backbone.decoder[0].weight += 1
+        codec.config.texture = 0.5
+        assert codec.fingerprint() == seen[0]
+        layers[0], layers[1] = layers[1], layers[0]
+        seen.append(codec.fingerprint())
+        layers[3].embed[[0, 1]] = layers[3].embed[[1, 0]]
+        seen.append(codec.fingerprint())
+        layers[3].embed.numpy()[0, 0] += 1e-4
+        seen.append(codec.fingerprint())
+        codec.config.sampling_rate = 16_000
+        assert len({*seen, codec.fingerprint()}) == 5
+
+    def test_it_is_hashed_once(self, wav, monkeypatch):
+        codec, hashes, sha256 = tiny_codec(), [], hashlib.sha256
+        encode_file(wav, packed := io.BytesIO(), codec)
+        monkeypatch.setattr(hashlib, "sha256", lambda data: hashes.append(1) or sha256(data))
+        encode_file(wav, io.BytesIO(), codec)
+        decode_file(io.BytesIO(packed.getvalue()), io.BytesIO(), codec)
+        assert not hashes
+
+    @torch.no_grad()
+    def test_a_model_with_changed_weights_no_longer_goes_by_its_name(self):
+        codec = load_codec("lace-mini")
+        assert codec.origin == copy.deepcopy(codec).bfloat16().origin == "lace-mini"
+        codec.backbone.decoder[0].weight.data[0, 0] += 0.1
+        assert codec.origin == ""
+
+    @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+    @torch.no_grad()
+    def test_an_old_fingerprint_still_matches_after_the_decoder_has_improved(self, tmp_path, dtype):
+        folder = ROOT / "tests/fixtures/0.1/seanet"
+        old = json.loads((folder / "config.json").read_text())["fingerprints"][0]
+        codec = AutoModel.from_pretrained(folder, dtype=dtype)
+        next(codec.backbone.decoder_module().parameters()).mul_(2)
+        codec.save_pretrained(tmp_path)
+        better = load_codec(tmp_path)
+        assert better.fingerprint() == old
+        better.backbone.codebooks.append(better.backbone.codebooks.pop(0))
+        assert old not in better.fingerprints()
+
+
+def test_the_processor_of_a_codec_is_its_feature_extractor_and_runs_no_code(tiny, tmp_path):
+    tiny.save_pretrained(tmp_path)
+    for folder in (tmp_path, ROOT / "tests/fixtures/0.1/dac"):
+        assert type(AutoProcessor.from_pretrained(folder)) is LaceFeatureExtractor
+
+
+def test_saved_weights_are_as_readable_as_their_config(tiny, tts, tmp_path):
+    for model in (tiny, tts):
+        model.save_pretrained(folder := tmp_path / model.config.model_type)
+        assert len({path.stat().st_mode for path in folder.iterdir()}) == 1
 
 
 def test_only_our_own_model_types_are_registered():

@@ -1,6 +1,9 @@
 import itertools
+import json
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import soundfile
 import torch
@@ -135,3 +138,17 @@ def test_links_tables_in_subfolders_and_twin_names(tmp_path):
     (tmp_path / "data/two/c.wav").symlink_to(tmp_path / "elsewhere/a.wav")
     (tmp_path / "data/metadata.csv").write_text("file_name\none/a.wav\ntwo/c.wav")
     assert list(load_speech(tmp_path / "data", "two")["id"]) == ["c"]
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "parquet"])
+def test_the_other_tables_that_datasets_accepts(suffix, tmp_path, wav):
+    row = {"file_name": "speech.wav", "speaker_id": 7, "text": "Un café.", "id": None}
+    if suffix == "jsonl":
+        (tmp_path / "metadata.jsonl").write_text(json.dumps(row, ensure_ascii=False) + "\r\n\r\n", "utf-8-sig")
+    else:
+        pq.write_table(pa.Table.from_pylist([row]), tmp_path / "metadata.parquet")
+    (clip,) = load_speech(tmp_path)
+    assert (clip["id"], clip["speaker_id"], clip["text_normalized"]) == ("speech", "7", "Un café.")
+    (tmp_path / "metadata.csv").write_text("file_name\nspeech.wav")
+    with pytest.raises(ValueError, match="Keep only one"):
+        load_speech(tmp_path)

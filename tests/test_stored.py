@@ -8,6 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 import soundfile
 import torch
@@ -18,8 +19,7 @@ from transformers import AutoModel, AutoProcessor
 import lace_hf
 from lace_hf.codec.loading import load_named_codec
 from lace_hf.data.token_sets import read_tokens, write_tokens
-from lace_hf.files.coding import model_named_in
-from lace_hf.format.container import LaceReader
+from lace_hf.format import LaceReader
 
 from .helpers import ROOT, SMALL_MODEL, TINY, speech, tiny_codec, tiny_tts
 
@@ -33,10 +33,20 @@ def magnitudes(audio):
     return torch.stft(audio.float(), 800, 400, window=torch.hann_window(800), return_complex=True).abs().contiguous()
 
 
+def segments_of(block):
+    """A block's codes and durations, both `(channels, layers, segments)` with zeros as padding."""
+    codes, durations = np.zeros((2, *block.ends.shape[:2], block.ends.sum(-1).max()), "<i8")
+    for row in np.ndindex(block.ends.shape[:2]):
+        stops = np.flatnonzero(block.ends[row])
+        codes[row][: len(stops)], durations[row][: len(stops)] = block.codes[row][stops], np.diff(stops, prepend=-1)
+    return codes, durations
+
+
 def file_facts(path, scratch):
     with path.open("rb") as stream:
-        tokens = b"".join(array.astype("<i8").tobytes() for block in LaceReader(stream).blocks() for array in block)
-    codec = load_named_codec(model_named_in(path))
+        reader = LaceReader(stream)
+        tokens = b"".join(array.tobytes() for block in reader.blocks() for array in segments_of(block))
+    codec = load_named_codec(reader.header.model, path.name)
     # The tokens' meaning is stored, and not the grain that a decoder adds.
     codec.config.texture = 0
     lace_hf.decode_file(path, scratch / "decoded.wav", codec)

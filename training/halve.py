@@ -22,7 +22,7 @@ def halve(source: str, target: str) -> None:
     model = load_model(source)
     codec = model if isinstance(model, LaceCodecModel) else model.codec
     if model is codec:
-        codec.config.fingerprints = None
+        codec.config.token_fingerprints = None
     else:
         digests = {weights_digest(load_codec(name)): name for name in BUNDLED_CODECS}
         if weights_digest(codec) not in digests:
@@ -34,8 +34,6 @@ def halve(source: str, target: str) -> None:
     weights = {name: tensor.half() for name, tensor in model.state_dict().items() if not name.startswith("codec.")}
     with atomic_folder(target) as folder:
         model.save_pretrained(folder, state_dict=weights)
-        # safetensors makes its file private, and others may use this installation.
-        (folder / "model.safetensors").chmod(0o644)
         if (record := Path(source, "training.json")).exists():
             shutil.copy(record, folder)
 

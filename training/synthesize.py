@@ -17,13 +17,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import soundfile
 from huggingface_hub import hf_hub_download
 from tqdm.auto import tqdm
 
-from lace_hf.audio import Samples
+from lace_hf.audio import AudioProperties, AudioWriter, Samples
 from lace_hf.hub.errors import hub_errors
-from lace_hf.utils.atomic import atomic_file
+from lace_hf.utils.atomic import atomic_file, open_output
 from lace_hf.utils.errors import one_line_errors
 
 REPOSITORY = "rhasspy/piper-voices"
@@ -91,8 +90,9 @@ def write_clips(clips: Sequence[Clip], folder: Path, readers: dict[str, Reader])
     for clip in tqdm(clips, "Reading aloud", unit="clip"):
         if not (path := folder / clip.file_name).exists():
             path.parent.mkdir(parents=True, exist_ok=True)
-            with atomic_file(path) as partial:
-                soundfile.write(partial, *readers[clip.speaker_id](clip.text_normalized))
+            samples, rate = readers[clip.speaker_id](clip.text_normalized)
+            with open_output(path) as stream:
+                AudioWriter(stream, str(path), "flac", AudioProperties(rate)).write([samples[:, None]])
 
 
 def piper_reader(voice: str) -> Reader:

@@ -60,7 +60,7 @@ class Backbone(nn.Module, ABC):
 
     @abstractmethod
     def decoder_module(self) -> nn.Module:
-        """The module that holds the weights of `decode`. With the codebooks, it makes the model's fingerprint."""
+        """The module that holds the weights of `decode`."""
 
     def distortion(self, decoded: torch.Tensor, audio: torch.Tensor) -> torch.Tensor:
         """The reconstruction loss between two `(batch, samples)` signals."""

@@ -3,11 +3,12 @@
 import math
 from dataclasses import dataclass
 
-import numba
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch.nn import functional as F
+
+from ..utils.jit import jit
 
 Singles = NDArray[np.float32]
 
@@ -82,7 +83,7 @@ def _step_ahead(spectra: torch.Tensor, previous: torch.Tensor, magnitudes: torch
     return torch.from_numpy(_step_ahead_fused(*arrays).view(np.complex64)).view(spectra.shape)
 
 
-@numba.njit(cache=True, nogil=True, error_model="numpy")
+@jit(error_model="numpy")
 def _step_ahead_fused(spectra: Singles, previous: Singles, magnitudes: Singles) -> Singles:
     """The spectra are flat, with each real part before its imaginary part."""
     result, momentum = np.empty_like(spectra), np.float32(_MOMENTUM)
@@ -116,7 +117,7 @@ def _first_phase(magnitudes: Singles, stft: Stft) -> Singles:
     return _integrate(ranks, per_frame, per_bin)
 
 
-@numba.njit(cache=True, nogil=True)
+@jit()
 def _integrate(ranks: NDArray[np.int64], per_frame: Singles, per_bin: Singles) -> Singles:
     """Spread the phase outwards from the loudest point, always from the loudest point reached so far.
 

@@ -2,86 +2,124 @@
 
 import functools
 import json
+import sys
 from argparse import ArgumentParser, Namespace
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import soundfile
+from tqdm.auto import tqdm
 
-from ..audio import AUDIO_SUFFIXES, OUTPUT_SUFFIXES, find_files
+from ..audio import OUTPUT_FORMATS, AudioWriter, open_audio
 from ..codec.loading import load_codec, load_named_codec
-from ..files.coding import decode_file, describe_file, encode_file, model_named_in
+from ..codec.modeling_lace_codec import LaceCodecModel
+from ..files import decode_file, decoding, describe_file, encode_file
+from ..files.provenance import decoding_mark, read_header, why_decode_again, why_encode_again
+from ..files.timeline import MAX_EXPANSION, Request
+from ..format import Header
 from ..hub.bundled import DEFAULT_CODEC, DEMO_CLIP
-from ..utils.atomic import atomic_file, check_free
-from .folders import convert_all, output_paths
-from .options import Action, add_codec_options, add_device, add_force, add_model, codec_options
+from ..utils.atomic import check_free, open_output
+from ..utils.errors import printable
+from ..utils.streams import PathOrFile, name_of
+from .folders import FolderJob, why_not_audio, why_not_lace
+from .options import Action, add_codec_options, add_device, add_force, codec_options, model_files
+from .pipes import input_of, output_of
 
 
 def encode(parser: ArgumentParser) -> Action:
-    """Compress an audio file into a .lace file, or a folder into a folder."""
-    parser.add_argument("input", type=Path, help="a WAV, FLAC, MP3, Ogg or other audio file, or a folder")
-    parser.add_argument("output", type=Path, help="the .lace file, or a folder")
-    add_model(parser)
+    """Compress a recording into a .lace file, or a folder into a folder."""
+    parser.add_argument("input", help="an audio or video file, a folder, or - for standard input")
+    parser.add_argument("output", help="the .lace file, a folder, or - for standard output")
+    hint = f"a folder or a Hub id (default: {DEFAULT_CODEC}, or the model of the output folder's files)"
+    parser.add_argument("--model", help=hint)
     add_force(parser)
     add_device(parser)
     add_codec_options(parser)
 
     def run(arguments: Namespace) -> None:
-        paths = _paths(arguments, AUDIO_SUFFIXES, ".lace")
-        codec = load_codec(arguments.model).to(arguments.device)
+        source, target = _places(arguments)
+        job = FolderJob(source, Path(arguments.output), ".lace", why_not_audio) if _is_folder(source) else None
+        recorded = _recorded_codec(job.paths.values()) if job and not arguments.model else None
+        codec = (recorded or load_codec(arguments.model or DEFAULT_CODEC)).to(arguments.device)
         options = codec_options(arguments, codec.config)
-        codec.config.options(**options)
-        convert: Any = functools.partial(encode_file, codec=codec, overwrite=arguments.force, **options)
-        if paths:
-            print(f"{arguments.output}: {convert_all(paths, convert, arguments.force)}")
+        chosen = codec.config.options(**options)
+
+        def convert(source: PathOrFile, target: PathOrFile) -> None:
+            encode_file(source, target, codec, arguments.force, **options)
+
+        def why_again(source: Path, target: Path) -> str | None:
+            return why_encode_again(target, source, codec, chosen)
+
+        if job:
+            print(job.run(convert, why_again, arguments.force, model_files(arguments)))
             return
-        convert(arguments.input, arguments.output)
-        facts = describe_file(arguments.output)
-        print(f"{arguments.output}: {facts['seconds']:.2f} s in {facts['bytes']:,} bytes, {_kbps(facts['bitrate'])}")
+        convert(source, target)
+        if isinstance(target, Path):
+            facts = describe_file(target)
+            print(f"{target}: {facts['seconds']:.2f} s in {facts['bytes']:,} bytes, {_kbps(facts['bitrate'])}")
 
     return run
 
 
 def decode(parser: ArgumentParser) -> Action:
     """Decode a .lace file into an audio file, or a folder into a folder."""
-    parser.add_argument("input", type=Path, help="the .lace file, or a folder")
-    parser.add_argument("output", type=Path, help="the audio file, whose suffix chooses the format, or a folder")
+    parser.add_argument("input", help="the .lace file, a folder, or - for standard input")
+    parser.add_argument(
+        "output", help="the audio file, whose suffix chooses the format; a folder; or - for standard output"
+    )
     parser.add_argument("--start", type=float, default=0.0, metavar="SECONDS", help="decode from here")
     parser.add_argument("--end", type=float, metavar="SECONDS", help="and up to here")
-    formats = [suffix[1:] for suffix in OUTPUT_SUFFIXES]
-    parser.add_argument("--format", choices=formats, help="for the files of a folder (default: wav)")
-    parser.add_argument("--model", help="a folder or a Hub id (default: the model that the file names)")
+    parser.add_argument("--format", choices=OUTPUT_FORMATS, help="for a folder or standard output (default: wav)")
+    parser.add_argument("--salvage", action="store_true", help="put silence in place of damage, and list it")
+    hint = "refuse a file that asks for more samples than this for each of its bytes (default: %(default)s)"
+    parser.add_argument("--max-expansion", type=float, default=MAX_EXPANSION, metavar="SAMPLES", help=hint)
+    parser.add_argument("--model", help="a folder or a Hub id (default: the file's own, if it is bundled or cached)")
     add_force(parser)
     add_device(parser)
 
     def run(arguments: Namespace) -> None:
-        paths = _paths(arguments, (".lace",), f".{arguments.format or 'wav'}")
-        if paths and arguments.force and arguments.input.resolve() == arguments.output.resolve():
-            raise ValueError("In one folder, --force would replace the recordings with their decoded copies.")
-        if arguments.format and not paths:
-            raise ValueError("--format is for folders. For one file, the output's suffix chooses the format.")
+        request = Request(arguments.start, arguments.end, arguments.salvage, arguments.max_expansion)
+        source, target = _places(arguments)
         given = arguments.model and load_codec(arguments.model).to(arguments.device)
-        named = functools.lru_cache(1)(lambda name: load_named_codec(name).to(arguments.device))
+        named: dict[str, LaceCodecModel] = {}
 
-        def convert(source: Path, target: Path) -> None:
-            codec = given or named(model_named_in(source))
-            decode_file(source, target, codec, arguments.force, arguments.start, arguments.end)
+        def find(header: Header, name: str) -> LaceCodecModel:
+            if not given and header.model not in named:
+                named.clear()
+                named[header.model] = decoding.find_codec(header, name).to(arguments.device)
+            return given or named[header.model]
 
-        if paths:
-            print(f"{arguments.output}: {convert_all(paths, convert, arguments.force)}")
-        else:
-            convert(arguments.input, arguments.output)
+        @functools.lru_cache(1)
+        def mark(source: Path) -> dict[str, str]:
+            return decoding_mark(source, find(read_header(source), str(source)), request)
+
+        def convert(source: PathOrFile, target: PathOrFile, tags: dict[str, str] | None = None) -> None:
+            for gap in decoding.decode(source, target, find, request, arguments.force, arguments.format, tags):
+                tqdm.write(f"lace: {printable(name_of(source))} is damaged {gap.description}.", sys.stderr)
+
+        if not _is_folder(source):
+            convert(source, target)
+            return
+        job = FolderJob(source, Path(arguments.output), f".{arguments.format or 'wav'}", why_not_lace)
+        summary = job.run(
+            lambda source, target: convert(source, target, mark(source)),
+            lambda source, target: why_decode_again(target, source, mark(source), request),
+            arguments.force,
+            model_files(arguments),
+        )
+        print(summary)
 
     return run
 
 
 def info(parser: ArgumentParser) -> Action:
     """Check a .lace file and say what it holds."""
-    parser.add_argument("input", type=Path, help="the .lace file")
+    parser.add_argument("input", help="the .lace file, or - for standard input")
     parser.add_argument("--json", action="store_true", help="print JSON")
 
     def run(arguments: Namespace) -> None:
-        facts = describe_file(arguments.input)
+        facts = describe_file(input_of(arguments.input))
         print(json.dumps(facts, indent=2) if arguments.json else _summary(facts))
 
     return run
@@ -103,8 +141,8 @@ def demo(parser: ArgumentParser) -> Action:
         paths = original, packed, decoded = [arguments.folder / n for n in ("original.wav", "demo.lace", "decoded.wav")]
         for path in paths:
             check_free(path, arguments.force)
-        with atomic_file(original, arguments.force) as partial:
-            soundfile.write(partial, *soundfile.read(DEMO_CLIP, dtype="int16"))
+        with open_audio(DEMO_CLIP) as clip, open_output(original, arguments.force) as stream:
+            AudioWriter(stream, str(original), "wav", clip.properties).write(clip.chunks())
         encode_file(original, packed, codec, arguments.force, **options)
         decode_file(packed, decoded, codec, arguments.force)
         print("The clip is synthetic speech: Piper's public-domain LJ Speech voice.\n")
@@ -115,27 +153,50 @@ def demo(parser: ArgumentParser) -> Action:
     return run
 
 
-def _paths(arguments: Namespace, inputs: tuple[str, ...], output: str) -> dict[Path, Path] | None:
-    """For a folder, the files with the `inputs` suffixes and their outputs. What can be refused early is."""
-    if not arguments.input.is_dir():
-        check_free(arguments.output, arguments.force)
-        return None
-    if arguments.output.exists() and not arguments.output.is_dir():
-        raise NotADirectoryError(f"The input is a folder, so the output must be one. {arguments.output} is not.")
-    return output_paths(find_files(arguments.input, inputs), arguments.input, arguments.output, output)
+def _places(arguments: Namespace) -> tuple[Any, PathOrFile]:
+    """The input and the output. What can be refused before a model loads is."""
+    source, target = input_of(arguments.input), output_of(arguments.output)
+    if _is_folder(source) and not isinstance(target, Path):
+        raise ValueError("The input is a folder, so the output must be one. Standard output is not.")
+    if not _is_folder(source) and isinstance(target, Path):
+        check_free(target, arguments.force, [source, *model_files(arguments)])
+    return source, target
+
+
+def _is_folder(place: PathOrFile) -> bool:
+    return isinstance(place, Path) and place.is_dir()
+
+
+def _recorded_codec(outputs: Iterable[Path]) -> LaceCodecModel | None:
+    """The model of the first of these files that exists, so that a folder goes on as it began."""
+    for path in filter(Path.is_file, outputs):
+        header = None
+        with suppress(ValueError, OSError):
+            header = read_header(path)
+        if header is not None:
+            return load_named_codec(header.model, str(path))
+    return None
 
 
 def _summary(facts: dict[str, Any]) -> str:
-    channels = "mono" if facts["channels"] == 1 else f"{facts['channels']} channels"
+    channels = {1: "mono", 2: "stereo"}.get(facts["channels"], facts["layout"] or f"{facts['channels']} channels")
+    samples = f"{facts['num_samples']} " + (
+        "float samples" if facts["depth"] == "float" else f"{facts['depth']}-bit samples"
+    )
     boundaries = "each with its own segments" if facts["layerwise"] else "with shared segments"
-    rows = {
-        "audio": f"{facts['seconds']:.2f} s, {facts['sampling_rate']} Hz, {channels}, {facts['num_samples']} samples",
-        "model": f"{facts['model'] or 'a local model'} (fingerprint {facts['fingerprint']})",
-        "layers": f"{facts['num_quantizers']}, {boundaries} of up to {facts['max_duration']} frames",
-        "frame rate": f"{facts['segment_rate']:.1f} segments/s per layer, from {facts['frame_rate']:.4g} frames/s",
-        "bitrate": f"{_kbps(facts['bitrate'])} of tokens, {_kbps(facts['file_bitrate'])} as a file",
-    }
-    return "\n".join(f"{name:<12}{value}" for name, value in rows.items())
+    rows = [
+        (
+            "audio",
+            f"{facts['seconds']:.2f} s, {facts['sampling_rate']} Hz, {channels}, {samples}",
+        ),
+        ("model", f"{facts['model'] or 'a local model'} (fingerprint {facts['fingerprint']})"),
+        ("layers", f"{facts['num_quantizers']}, {boundaries} of up to {facts['max_duration']} frames"),
+        ("frame rate", f"{facts['segment_rate']:.1f} segments/s per layer, from {facts['frame_rate']:.4g} frames/s"),
+        ("bitrate", f"{_kbps(facts['bitrate'])} of tokens, {_kbps(facts['file_bitrate'])} as a file"),
+        *[("streams", f"{facts['streams']:.2f} of {facts['channels']} were needed")] * (facts["channels"] > 1),
+        *(("tag", f"{name}: {value}") for name, value in facts["tags"].items()),
+    ]
+    return "\n".join(f"{name:<12}{printable(value)}" for name, value in rows)
 
 
 def _kbps(bits_per_second: float) -> str:

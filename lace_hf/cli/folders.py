@@ -1,11 +1,110 @@
-"""`lace encode` and `decode` over a folder."""
+"""`lace encode` and `decode` over a folder. Each file is converted, kept, or named as passed over or failed."""
 
+import os
 import sys
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
 from tqdm.auto import tqdm
+
+from ..audio import AUDIO_SUFFIXES, list_files, open_audio
+from ..utils.atomic import keep_private
+from ..utils.errors import printable
+from ..utils.streams import status_of
+
+
+class FolderJob:
+    """The files of `source` that `passes_over` has nothing against, each with its place under `target`.
+
+    Attributes:
+        paths: The outputs, by their inputs.
+    """
+
+    def __init__(self, source: Path, target: Path, suffix: str, passes_over: Callable[[Path], str | None]) -> None:
+        if target.exists() and not target.is_dir():
+            raise NotADirectoryError(f"The input is a folder, so the output must be one. {target} is not.")
+        self.source, self.target, self.listing = source, target, list_files(source)
+        files = []
+        for path in tqdm(self.listing.files, "Looking", unit="file", delay=2, leave=False):
+            if reason := ("it is not a regular file" if _is_special(path) else passes_over(path)):
+                self.listing.passed_over[path] = reason
+            else:
+                files.append(path)
+        self.paths = output_paths(files, source, target, suffix)
+        # Where both share a folder, the outputs of an earlier run are not worth a mention.
+        outputs = {os.path.realpath(path) for path in self.paths.values()}
+        for path in [path for path in self.listing.passed_over if os.path.realpath(path) in outputs]:
+            del self.listing.passed_over[path]
+
+    def run(
+        self,
+        convert: Callable[[Path, Path], object],
+        why_again: Callable[[Path, Path], str | None],
+        force: bool,
+        other_inputs: list[Path],
+    ) -> str:
+        """Convert each file that needs it, and return a summary. A failed or stale one is an error at the end.
+
+        Args:
+            convert: Takes an input and its output, which it may replace.
+            why_again: Takes the same. Says what is wrong with the output that exists, if anything.
+        """
+        counts = Counter({"passed over": len(self.listing.passed_over), "failed": len(self.listing.unreadable)})
+        for path, reason in sorted(self.listing.passed_over.items()):
+            _say(f"{path} is passed over: {reason}.")
+        for path, reason in self.listing.unreadable.items():
+            _say(f"{path} is left out. It cannot be listed: {reason}.")
+        inputs = {(status.st_dev, status.st_ino) for status in map(status_of, [*self.paths, *other_inputs]) if status}
+        for source, target in tqdm(self.paths.items(), unit="file", delay=2):
+            try:
+                if (status := status_of(target)) and (status.st_dev, status.st_ino) in inputs:
+                    raise ValueError(f"{target} is an input too.")
+                if status and (target.is_dir() or _is_special(target)):
+                    raise ValueError(f"{target} is not a regular file.")
+                if status and (fault := why_again(source, target)) is None:
+                    counts["kept"] += 1
+                elif status and not force:
+                    counts["stale"] += 1
+                    _say(f"{target} {fault}.")
+                else:
+                    self._make_folder(target.parent, source.parent)
+                    convert(source, target)
+                    counts["written"] += 1
+            except (ValueError, OSError) as error:
+                counts["failed"] += 1
+                _say(f"{source} is left out. {error}")
+        summary = f"{self.target}: {_summary(counts)}"
+        if counts["failed"] or counts["stale"] or not self.paths:
+            raise ValueError(summary if self.paths else f"{self.source} holds nothing to convert. {_summary(counts)}")
+        return summary
+
+    def _make_folder(self, folder: Path, like: Path) -> None:
+        """A file in a private folder is private, whatever its own permissions."""
+        if folder.is_dir():
+            return
+        if folder != self.target:
+            self._make_folder(folder.parent, like.parent)
+        folder.mkdir(parents=True, exist_ok=True)
+        keep_private(folder, [like])
+
+
+def why_not_audio(path: Path) -> str | None:
+    """None for a file that should be encoded. One with a suffix of audio always is, so its fault is an error."""
+    if path.suffix.lower() in AUDIO_SUFFIXES:
+        return None
+    try:
+        with open_audio(path):
+            return None
+    except ValueError:
+        return "it holds no audio"
+    except OSError as error:
+        return f"it cannot be opened ({error.strerror})"
+
+
+def why_not_lace(path: Path) -> str | None:
+    """None for a file that should be decoded."""
+    return None if path.suffix.lower() == ".lace" else "it is not a .lace file"
 
 
 def output_paths(files: list[Path], source: Path, target: Path, suffix: str) -> dict[Path, Path]:
@@ -21,20 +120,21 @@ def output_paths(files: list[Path], source: Path, target: Path, suffix: str) -> 
         outputs |= kept
 
 
-def convert_all(paths: dict[Path, Path], convert: Callable[[Path, Path], None], overwrite: bool) -> str:
-    """Convert each file that can be, and return a summary. If any could not, that is an error at the end."""
-    wanted = {source: target for source, target in paths.items() if overwrite or not target.exists()}
-    failures = 0
-    for source, target in tqdm(wanted.items(), unit="file", delay=2):
-        try:
-            target.parent.mkdir(parents=True, exist_ok=True)
-            convert(source, target)
-        except (ValueError, OSError) as error:
-            failures += 1
-            tqdm.write(f"lace: {source} is left out. {error}", sys.stderr)
-    summary = f"{len(wanted) - failures:,} of {len(paths):,} files written."
-    if kept := len(paths) - len(wanted):
-        summary += f" {kept:,} existed and were left as they are; --force replaces them."
-    if failures:
-        raise ValueError(f"{failures:,} could not be converted, as listed above. {summary}")
-    return summary
+def _is_special(path: Path) -> bool:
+    """Opening a named pipe would wait for ever."""
+    return status_of(path) is not None and not path.is_file()
+
+
+def _summary(counts: Counter[str]) -> str:
+    others = {
+        "kept": "up to date already",
+        "passed over": "passed over",
+        "failed": "failed",
+        "stale": "left as they are although they differ; --force redoes those",
+    }
+    parts = [f"{counts[key]:,} {words}" for key, words in others.items() if counts[key]]
+    return ", ".join([f"{counts['written']:,} of {counts.total():,} files written", *parts]) + "."
+
+
+def _say(message: str) -> None:
+    tqdm.write(f"lace: {printable(message)}", sys.stderr)

@@ -3,12 +3,13 @@
 import argparse
 from collections.abc import Callable
 from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from ..codec.configuration_lace_codec import LaceCodecConfig
-from ..hub.bundled import DEFAULT_CODEC
+from ..hub.bundled import BUNDLED_MODELS, DEFAULT_CODEC
 from ..quantization.options import OPTION_NAMES, OptionFields, Overrides
 from ..utils.processes import choose_device
 
@@ -18,6 +19,12 @@ Action = Callable[[argparse.Namespace], None]
 
 def add_model(parser: argparse.ArgumentParser, default: str = DEFAULT_CODEC) -> None:
     parser.add_argument("--model", default=default, help="a folder or a Hub id (default: %(default)s)")
+
+
+def model_files(arguments: argparse.Namespace) -> list[Path]:
+    """The files of the model's folder. They are inputs of the command, so no output may replace one."""
+    folder = Path(BUNDLED_MODELS.get(arguments.model, arguments.model) or DEFAULT_CODEC)
+    return [path for pattern in ("*.json", "*.safetensors", "*.bin") for path in folder.glob(pattern)]
 
 
 def add_force(parser: argparse.ArgumentParser) -> None:

@@ -3,13 +3,14 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+import soxr
 import torch
 
-from ..audio import open_audio, read_mono
+from ..audio import mix_down, open_audio
 from ..codec.loading import load_codec
-from ..utils.atomic import check_free
+from ..utils.atomic import check_free, keep_private
 from ..utils.extras import needs_extra
-from .options import Action, add_codec_options, add_force, add_model, codec_options
+from .options import Action, add_codec_options, add_force, add_model, codec_options, model_files
 
 _LONGEST_SECONDS = 120
 
@@ -26,15 +27,17 @@ def plot(parser: ArgumentParser) -> Action:
         with needs_extra("eval"):
             from ..evaluation.plots import plot_segments, save_figure
 
-        check_free(arguments.output, arguments.force)
+        check_free(arguments.output, arguments.force, [arguments.input, *model_files(arguments)])
         with open_audio(arguments.input) as source:
-            if source.frames > _LONGEST_SECONDS * source.samplerate:
-                raise ValueError(f"{arguments.input} is longer than the {_LONGEST_SECONDS} s that a plot can show.")
+            samples, rate = next(source.chunks(_LONGEST_SECONDS + 1)), source.properties.sampling_rate
+        if len(samples) > _LONGEST_SECONDS * rate:
+            raise ValueError(f"{arguments.input} is longer than the {_LONGEST_SECONDS} s that a plot can show.")
         codec = load_codec(arguments.model)
         config = codec.config
-        audio = read_mono(arguments.input, config.sampling_rate)
+        audio = soxr.resample(mix_down(samples), rate, config.sampling_rate)
         tokens = codec.encode(torch.from_numpy(audio)[None, None], **codec_options(arguments, config))
         figure = plot_segments(audio, config.sampling_rate, tokens.durations[0], config.frame_rate)
         save_figure(figure, arguments.output, arguments.force)
+        keep_private(arguments.output, [arguments.input])
 
     return run

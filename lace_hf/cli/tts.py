@@ -2,16 +2,17 @@
 
 import sys
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
+from collections.abc import Iterator
 from pathlib import Path
 
-from ..audio import create_audio, read_mono
-from ..codec.loading import load_codec
-from ..hub.bundled import DEFAULT_TTS, MINI_VOICES
+from ..audio import AudioProperties, AudioWriter, Samples, read_mono
+from ..codec.loading import load_codec, load_named_codec
+from ..hub.bundled import DEFAULT_CODEC, DEFAULT_TTS, MINI_VOICES
 from ..tts import speaking
 from ..tts.loading import load_tts
-from ..utils.atomic import atomic_file, check_free
+from ..utils.atomic import check_free, open_output
 from ..utils.processes import processes
-from .options import Action, add_codec_options, add_device, add_force, add_model, codec_options
+from .options import Action, add_codec_options, add_device, add_force, add_model, codec_options, model_files
 
 # The paper's best setting for TTS. With no anchor, the union of the layers' boundaries is nearly every frame.
 _TTS_RATE = 0.7
@@ -27,15 +28,19 @@ def tokenize(parser: ArgumentParser) -> Action:
     parser.add_argument("--clips-per-file", type=int, default=500, metavar="N", help="(default: %(default)s)")
     hint = "code N clips of like length together: faster on a GPU, but not exact (default: %(default)s)"
     parser.add_argument("--batch-size", type=int, default=1, metavar="N", help=hint)
-    add_model(parser)
+    hint = f"a folder or a Hub id (default: {DEFAULT_CODEC}, or the model of the run that is resumed)"
+    parser.add_argument("--model", help=hint)
     add_device(parser)
     add_codec_options(parser)
 
     def run(arguments: Namespace) -> None:
-        from ..data.token_sets import write_tokens
+        from ..data.token_sets import recorded_codec, write_tokens
 
         state = processes()
-        codec = load_codec(arguments.model).to(arguments.device)
+        if arguments.model or (name := recorded_codec(arguments.folder)) is None:
+            codec = load_codec(arguments.model or DEFAULT_CODEC).to(arguments.device)
+        else:
+            codec = load_named_codec(name, str(arguments.folder)).to(arguments.device)
         options = codec_options(arguments, codec.config)
         if options.get("compression_rate") is None and options.get("threshold") is None:
             options["compression_rate"] = _TTS_RATE
@@ -68,18 +73,26 @@ def speak(parser: ArgumentParser) -> Action:
     add_device(parser)
 
     def run(arguments: Namespace) -> None:
-        check_free(arguments.output, arguments.force)
+        reference = arguments.voice and MINI_VOICES.get(arguments.voice.lower(), arguments.voice)
+        sources = [reference] * bool(reference) + [sys.stdin.buffer] * (arguments.text == "-")
+        check_free(arguments.output, arguments.force, sources + model_files(arguments))
         text = sys.stdin.buffer.read().decode("utf-8-sig") if arguments.text == "-" else arguments.text
         model = load_tts(arguments.model).to(arguments.device)
-        rate = model.config.codec_config.sampling_rate
-        voice = read_mono(MINI_VOICES.get(arguments.voice.lower(), arguments.voice), rate) if arguments.voice else None
-        seconds = 0.0
-        with atomic_file(arguments.output, arguments.force) as partial, create_audio(partial, rate, 1) as write:
+        rate, seconds = model.config.codec_config.sampling_rate, 0.0
+        voice = read_mono(reference, rate) if reference else None
+
+        def spoken() -> Iterator[Samples]:
+            nonlocal seconds
             for part in speaking.speak(model, text, voice, arguments.seed):
-                write(part.audio)
                 seconds += len(part.audio) / rate
                 if part.stop_reason == "length":
                     _warn(f"the model did not stop by itself on {part.text!r}. Try another --seed.")
+                yield part.audio[:, None]
+
+        with open_output(arguments.output, arguments.force, sources) as stream:
+            AudioWriter(stream, str(arguments.output), arguments.output.suffix[1:], AudioProperties(rate)).write(
+                spoken()
+            )
         print(f"{arguments.output}: {seconds:.2f} s of synthetic speech")
 
     return run

@@ -49,7 +49,8 @@ class LaceCodecConfig(InstalledCode, PreTrainedConfig, OptionFields):
         codebook_decay: The decay per training step of moving-average codebooks.
         base_model: The Hub id or bundled name of the model that these weights come from, if any.
         license: The licence that these weights inherit, as the Hub spells it, if known.
-        fingerprints: Set on saving. See `LaceCodecModel.fingerprint`.
+        token_fingerprints: Set on saving. See `LaceCodecModel.fingerprints`.
+        fingerprints: What lace-hf 0.1 saved in their place. Loading moves them there, if they fit the weights.
     """
 
     model_type = "lace_codec"
@@ -68,6 +69,7 @@ class LaceCodecConfig(InstalledCode, PreTrainedConfig, OptionFields):
     codebook_decay: float | int = 0.99
     base_model: str | None = None
     license: str | None = None
+    token_fingerprints: list[str] | None = None
     fingerprints: list[str] | None = None
 
     def check(self) -> None:

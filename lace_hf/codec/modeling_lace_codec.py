@@ -11,34 +11,35 @@ from transformers import PreTrainedModel, initialization
 
 from ..backbones import BACKBONES
 from ..conversion import convert
+from ..format.contents import NO_CODE
 from ..hub.auto_map import InstalledCode
 from ..hub.bundled import BUNDLED_CODECS
 from ..hub.origin import origin_of
+from ..hub.saving import share_weights_like_config
 from ..hub.source import Source
 from ..quantization.averages import update_codebooks
 from ..quantization.bitrate import count_bits
 from ..quantization.codebooks import Codebook, EuclideanCodebook
 from ..quantization.losses import LOSS_NAMES, Draw, replay
-from ..quantization.options import MAX_FRAMES, Options
+from ..quantization.options import MAX_FRAMES, OPTION_NAMES, Options, Overrides
 from ..quantization.quantizer import ItemTokens, Quantizer, split_items
 from ..segmentation.durations import expand, stack_padded
+from ..utils.names import check_names
 from .clips import pad_to_frames, split_clips
 from .configuration_lace_codec import LaceCodecConfig
-from .fingerprint import digest, digests_in_every_dtype
+from .fingerprint import first_fingerprint
+from .identity import CodecIdentity
 from .outputs import LaceCodecOutput, LaceDecoderOutput
 from .tokens import LaceTokens, check_tokens, concatenate, to_batch
-from .windows import Window, cut_windows, join_windows
+from .windows import Window, cut_windows, fade_ends, join_windows, runs
 
 
-class LaceCodecModel(InstalledCode, PreTrainedModel):
+class LaceCodecModel(InstalledCode, CodecIdentity, PreTrainedModel):
     """A neural audio codec in which each quantizer layer merges frames into segments of its own."""
 
     config: LaceCodecConfig
     main_input_name = "input_values"
     _supports_sdpa = True
-
-    origin = ""
-    """Where others can get this model: a bundled name or `owner/name@commit`. Empty for a local one."""
 
     def __init__(self, config: LaceCodecConfig) -> None:
         config.check()
@@ -58,6 +59,8 @@ class LaceCodecModel(InstalledCode, PreTrainedModel):
         """Load a saved model as transformers does, and note its `origin`."""
         loaded: Any = super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
         model = loaded[0] if kwargs.get("output_loading_info") else loaded
+        if model.config.fingerprints:
+            model.record_fingerprint()
         model.origin = origin_of(pretrained_model_name_or_path, **kwargs)
         return loaded
 
@@ -85,6 +88,7 @@ class LaceCodecModel(InstalledCode, PreTrainedModel):
             raise ValueError(f"The codec's weights do not fit its config: {str(error)[:600]}") from error
         model.origin = found.origin if isinstance(found, Source) else ""
         model.record_fingerprint()
+        model.config.token_fingerprints = [*model.fingerprints(), first_fingerprint(model.backbone)]
         return model.eval()
 
     @property
@@ -120,8 +124,12 @@ class LaceCodecModel(InstalledCode, PreTrainedModel):
         if batched and (short := self._in_one_window([self._frames(clip) for clip in clips])):
             items.update(zip(short, self._encode_together([clips[index] for index in short], chosen), strict=True))
         for index in set(range(len(clips))) - items.keys():
-            items[index] = concatenate([tokens for (tokens,) in self.encode_windows([clips[index][None]], chosen)])
-        return to_batch([items[index] for index in range(len(clips))], list(map(len, clips)))
+            items[index] = concatenate(
+                [self.encode_window(each, chosen) for each in self.audio_windows([clips[index]])]
+            )
+        tokens = to_batch([items[index] for index in range(len(clips))], list(map(len, clips)))
+        tokens.options = chosen
+        return tokens
 
     @torch.no_grad()
     def decode(
@@ -147,6 +155,8 @@ class LaceCodecModel(InstalledCode, PreTrainedModel):
             raise ValueError(
                 f"audio_lengths {lengths.tolist()} do not fit durations of {frames.tolist()} frames of {hop} samples."
             )
+        if ((audio_codes < 0) & (durations > 0)).any():
+            raise ValueError(f"audio_codes must be from 0 to {self.config.codebook_size - 1}.")
         items = [expand(codes.long(), steps.long()) for codes, steps in zip(audio_codes, durations, strict=True)]
         audio = dict[int, torch.Tensor]()
         if batched and (short := self._in_one_window(frames.tolist())):
@@ -174,32 +184,35 @@ class LaceCodecModel(InstalledCode, PreTrainedModel):
             raise ValueError("draw is for training mode. Call model.train(), or pass options in its place.")
         outputs = self._train(clips, chosen, draw or Draw()) if self.training else self._evaluate(clips, chosen)
         outputs["loss"] = sum(weight * outputs[name] for name, weight in self.backbone.loss_weights.items())
-        return LaceCodecOutput(**outputs)
+        output = LaceCodecOutput(**outputs)
+        output.options = chosen
+        return output
 
     def bitrate(self, tokens: LaceTokens, **options: Any) -> float:
-        """The paper's bitrate of a batch, in bits per second. Pass the options that the tokens were made with."""
-        chosen = self.config.options(**options)
-        bits = count_bits(tokens.durations, self.config.codebook_size, chosen.max_duration, chosen.layerwise)
-        return bits * self.config.frame_rate / int(tokens.durations[:, 0].sum())
+        """The paper's bitrate of a batch, in bits per second.
 
-    def fingerprint(self) -> str:
-        """24 hexadecimal digits that name the codebooks and the decoder. Models that share it decode alike.
-
-        Loading in half precision changes the weights, so a saved config lists their hash in each dtype. Weights that
-        have any of those hashes answer with the first.
+        Tokens from `encode` know their options. Of any others, durations that all layers share count once, and each
+        takes the bits of the config's `max_duration` or of the longest. `options` overrule both.
         """
-        current, saved = digest(self.backbone), self.config.fingerprints or []
-        return saved[0] if current in saved else current
-
-    def record_fingerprint(self) -> None:
-        """Note the weights in the config, so that the fingerprint survives a change of dtype. Saving does this."""
-        current, saved = digests_in_every_dtype(self.backbone), self.config.fingerprints or []
-        self.config.fingerprints = list(dict.fromkeys(saved + current if current[0] in saved else current))
+        durations, made_with = tokens.durations, getattr(tokens, "options", None)
+        known: Overrides = (
+            vars(made_with)
+            if made_with
+            else {
+                "layerwise": bool((durations != durations[:, :1]).any()),
+                "max_duration": max(self.config.max_duration, int(durations.max())),
+            }
+        )
+        check_names(options, OPTION_NAMES, "option")
+        known = known | {name: value for name, value in options.items() if value is not None}
+        bits = count_bits(durations, self.config.codebook_size, known["max_duration"], known["layerwise"])
+        return bits * self.config.frame_rate / int(durations[:, 0].sum())
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
         """Save a folder that `AutoModel` and `AutoFeatureExtractor` load."""
         self.record_fingerprint()
         super().save_pretrained(save_directory, *args, **kwargs)
+        share_weights_like_config(save_directory)
 
     @torch.no_grad()
     def latent_windows(
@@ -207,13 +220,16 @@ class LaceCodecModel(InstalledCode, PreTrainedModel):
     ) -> list[torch.Tensor]:
         """What `encode` would quantize: `(frames, latent_size)` for each window of each clip."""
         clips = self._clips(input_values, padding_mask)
-        return [latents for clip in clips for (latents,) in self._latent_windows([clip[None]])]
+        return [self._window_latents(window) for clip in clips for window in self.audio_windows([clip])]
+
+    def audio_windows(self, chunks: Iterable[torch.Tensor]) -> Iterator[Window]:
+        """Recut audio that arrives in chunks, with samples as their last axis, into this model's windows."""
+        return self._windows(chunks, self.config.hop_length)
 
     @torch.no_grad()
-    def encode_windows(self, chunks: Iterable[torch.Tensor], options: Options) -> Iterator[list[ItemTokens]]:
-        """Quantize audio that arrives as `(channels, samples)` chunks. Each window yields each channel's tokens."""
-        for channels in self._latent_windows(chunks):
-            yield [split_items(self.quantizer.encode(latents, options))[0] for latents in channels]
+    def encode_window(self, window: Window, options: Options) -> ItemTokens:
+        """The tokens of one window of `(samples,)` audio."""
+        return split_items(self.quantizer.encode(self._window_latents(window), options))[0]
 
     @torch.no_grad()
     def decode_windows(
@@ -223,13 +239,14 @@ class LaceCodecModel(InstalledCode, PreTrainedModel):
 
         The first `lead` frames, at most the config's `context_frames`, are only context and yield no audio. Texture is
         tied to the position in the audio, so `first_frame` says where the first chunk starts, its lead included.
+        Frames of `NO_CODE` are silent.
         """
         hop = self.config.hop_length
 
         def decoded(position: int) -> Iterator[Window]:
             for values, start, stop in self._windows(chunks, 1, lead):
-                channels = [self._decode_together([codes], position - start) for codes in values]
-                yield Window(torch.cat(channels), start * hop, stop * hop)
+                channels = [self._decode_runs(codes, position - start) for codes in values]
+                yield Window(torch.stack(channels), start * hop, stop * hop)
                 position += stop - start
 
         yield from join_windows(decoded(first_frame + lead), fade=hop)
@@ -259,15 +276,23 @@ class LaceCodecModel(InstalledCode, PreTrainedModel):
             raise ValueError(f"The encoder overflowed on audio that peaks at {audio.abs().max():g}; full scale is 1.")
         return latents
 
-    def _latent_windows(self, chunks: Iterable[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
+    def _window_latents(self, window: Window) -> torch.Tensor:
         hop = self.config.hop_length
-        for audio, start, stop in self._windows(chunks, hop):
-            yield [self._latents([channel])[0, start // hop : -(-stop // hop)] for channel in audio]
+        return self._latents([window.values])[0, window.start // hop : -(-window.stop // hop)]
 
     def _encode_together(self, clips: list[torch.Tensor], options: Options) -> list[ItemTokens]:
         frames = np.array([self._frames(clip) for clip in clips])
         packed = torch.cat([item[:count] for item, count in zip(self._latents(clips), frames, strict=True)])
         return split_items(self.quantizer.encode(packed, options, frames), frames)
+
+    def _decode_runs(self, codes: torch.Tensor, first_frame: int) -> torch.Tensor:
+        """`(samples,)` for `(layers, frames)` codes. Each run between frames of `NO_CODE` fades in and out."""
+        hop, num_frames = self.config.hop_length, codes.shape[-1]
+        audio = torch.zeros(num_frames * hop, device=self.device)
+        for start, stop in runs((codes[0] != NO_CODE).cpu().numpy()):
+            run = self._decode_together([codes[:, start:stop]], first_frame + start)[0]
+            audio[start * hop : stop * hop] = fade_ends(run, hop // 2 * (start > 0), hop // 2 * (stop < num_frames))
+        return audio
 
     def _decode_together(self, items: list[torch.Tensor], first_frame: int = 0) -> torch.Tensor:
         """`(batch, samples)` for `(layers, frames)` codes, in one pass. A shorter item holds its last frame."""
@@ -275,7 +300,7 @@ class LaceCodecModel(InstalledCode, PreTrainedModel):
         for codes in items:
             if len(codes) > config.num_codebooks:
                 raise ValueError(f"The tokens have {len(codes)} layers, but this model has {config.num_codebooks}.")
-            if ((codes < 0) | (codes >= config.codebook_size)).any():
+            if codes.max() >= config.codebook_size:
                 raise ValueError(f"audio_codes must be from 0 to {config.codebook_size - 1}.")
             held = torch.cat([codes, codes[:, -1:].expand(-1, longest - codes.shape[-1])], -1)
             latents.append(self.quantizer.decode(held.to(self.device)))
@@ -286,7 +311,7 @@ class LaceCodecModel(InstalledCode, PreTrainedModel):
         items, losses = [], torch.zeros(len(LOSS_NAMES), device=self.device)
         for clip in clips:
             windows = []
-            for (latents,) in self._latent_windows([clip[None]]):
+            for latents in map(self._window_latents, self.audio_windows([clip])):
                 layers = self.quantizer.encode(latents, options)
                 losses += len(latents) * replay(self.quantizer, latents, layers, options.layerwise).losses
                 windows += split_items(layers)

@@ -20,6 +20,7 @@ class LaceTokens(ModelOutput):
         audio_codes: `(batch, layers, segments)` int64.
         durations: `(batch, layers, segments)` int64, in frames. A duration of 0 is padding.
         audio_lengths: `(batch,)` int64, in samples.
+        options: Those that `encode` used. They are no key of the mapping, as `decode` does not need them.
     """
 
     audio_codes: torch.Tensor

@@ -3,7 +3,9 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 
 class Window(NamedTuple):
@@ -51,3 +53,15 @@ def join_windows(windows: Iterable[Window], fade: int) -> Iterator[torch.Tensor]
             body = torch.cat([tail[..., :length].lerp(body[..., :length], ramp), body[..., length:]], -1)
         tail = values[..., stop : stop + fade]
         yield body
+
+
+def runs(mask: NDArray[np.bool_]) -> list[list[int]]:
+    """The start and stop of each run of true values in `(steps,)` booleans."""
+    return np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2).tolist()  # type: ignore[no-any-return]
+
+
+def fade_ends(values: torch.Tensor, rise: int, fall: int) -> torch.Tensor:
+    """Fade `values` in over their first `rise` steps and out over their last `fall`, in place."""
+    values[..., :rise] *= torch.linspace(0, 1, rise, device=values.device)
+    values[..., values.shape[-1] - fall :] *= torch.linspace(1, 0, fall, device=values.device)
+    return values

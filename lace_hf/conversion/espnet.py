@@ -134,7 +134,7 @@ def _base_of_lace_checkpoint(source: Source, meta: dict[str, Any]) -> Source | N
     tag = next(_values_named("pretrained_model_tag", source.settings(name)), None)
     if tag is None:
         raise ValueError(f"{name} of {source} has no pretrained_model_tag to name its base model.")
-    return Source.named(tag) if source.folder else Source.on_hub(tag)
+    return source.related(tag)
 
 
 def _lace_settings(source: Source, meta: dict[str, Any]) -> str | None:

@@ -8,10 +8,10 @@ from typing import TypeAlias
 
 from huggingface_hub import list_repo_files, snapshot_download
 
-from ..audio import find_files
+from ..audio import find_audio
 from ..hub.errors import hub_errors
 from ..utils.extras import needs_extra
-from .metadata import read_table
+from .metadata import find_table, read_table
 
 with needs_extra("train"):
     import datasets
@@ -24,7 +24,6 @@ PAPER_SPLITS = {
 }
 COLUMNS = ["audio", "id", "speaker_id", "text_normalized"]
 
-_TABLE = "metadata.csv"
 _SUBSETS = (
     "train-clean-100",
     "train-clean-360",
@@ -46,8 +45,8 @@ def load_speech(source: str | os.PathLike[str] = LIBRITTS, split: str | None = N
 
     Args:
         source: A Hub id or a folder with LibriTTS as `data/<split>/*.parquet`; a folder as unpacked from OpenSLR; or
-            any folder of audio. The last may have a `metadata.csv` with `file_name` and any of the other columns.
-            Without one, a clip's speaker is the name of its folder.
+            any folder of audio. The last may have a `metadata.csv` or `metadata.jsonl` with `file_name` and any of
+            the other columns. Without one, a clip's speaker is the name of its folder.
         split: For LibriTTS, subsets such as `"dev.clean+dev.other"`, or the paper's `"train"` (the default),
             `"validation"` or `"test"`. For other audio, a subfolder.
         streaming: Give an `IterableDataset`. From the Hub, nothing is then downloaded in advance.
@@ -117,7 +116,7 @@ def _openslr_rows(subset: Path) -> list[_Row]:
 
     return [
         {"audio": str(path), "id": path.stem, "speaker_id": path.parent.parent.name, "text_normalized": text(path)}
-        for path in find_files(subset.resolve())
+        for path in find_audio(subset.resolve())
     ]
 
 
@@ -125,14 +124,14 @@ def _folder_rows(root: Path, split: str | None) -> list[_Row]:
     # Links are left as they are: a clip belongs where its link is, wherever that leads.
     root = root.resolve()
     folder = Path(os.path.normpath(root / (split or "")))
-    if (folder / _TABLE).exists():
-        entries = read_table(folder / _TABLE)
-    elif (root / _TABLE).exists():
-        entries = [each for each in read_table(root / _TABLE) if Path(os.path.normpath(each[0])).is_relative_to(folder)]
+    if table := find_table(folder):
+        entries = read_table(table)
+    elif table := find_table(root):
+        entries = [each for each in read_table(table) if Path(os.path.normpath(each[0])).is_relative_to(folder)]
         if not entries:
-            raise FileNotFoundError(f"{root / _TABLE} lists no clip in {split}.")
+            raise FileNotFoundError(f"{table} lists no clip in {split}.")
     else:
-        files, tables = find_files(folder), sorted(folder.glob(f"*/{_TABLE}"))
+        files, tables = find_audio(folder), list(filter(None, map(find_table, sorted(folder.glob("*/")))))
         entries = [entry for table in tables for entry in read_table(table)]
         entries += [(path, {}) for path in files if not any(path.is_relative_to(table.parent) for table in tables)]
     for path, _ in entries:

@@ -14,7 +14,7 @@ from tqdm.auto import tqdm
 
 from ..codec.modeling_lace_codec import LaceCodecModel
 from ..quantization.options import OptionFields
-from ..utils.atomic import PARTIAL_PREFIX, atomic_file
+from ..utils.atomic import PARTIAL_PREFIX, atomic_file, keep_private
 from ..utils.extras import needs_extra
 from ..utils.processes import processes
 from .batching import ClipCoder
@@ -94,7 +94,7 @@ def write_tokens(
         "files": -(-len(speech) // clips_per_file),
     }
     if state.is_main_process:
-        _claim(Path(folder), json.loads(json.dumps(record)))
+        _claim(Path(folder), json.loads(json.dumps(record)), codec, source)
     state.wait_for_everyone()
     if not (Path(folder) / _RECORD).exists():
         raise FileNotFoundError(f"{folder} must be on a file system that all the machines share.")
@@ -122,6 +122,11 @@ def read_tokens(folder: str | os.PathLike[str]) -> tuple[datasets.Dataset, dict[
     return datasets.load_dataset(
         "parquet", data_files=[glob.escape(str(path)) for path in paths], split="train"
     ), record
+
+
+def recorded_codec(folder: Path) -> str | None:
+    """The name of the codec that a token set was begun with, empty for a local one. None if there is no set."""
+    return _read_record(folder)["codec"] if (folder / _RECORD).is_file() else None
 
 
 def _checksum(speech: datasets.Dataset) -> int:
@@ -174,19 +179,22 @@ def _read_record(folder: Path) -> dict[str, Any]:
     return {"batched": False} | record | {"options": asdict(OptionFields()) | record["options"]}
 
 
-def _claim(folder: Path, record: dict[str, Any]) -> None:
+def _claim(folder: Path, record: dict[str, Any], codec: LaceCodecModel, source: str | os.PathLike[str]) -> None:
     if (folder / _RECORD).exists():
         before = _read_record(folder)
+        if before["fingerprint"] in codec.fingerprints():
+            record = record | {"fingerprint": before["fingerprint"]}
         changed = [key for key in record if before.get(key) != record[key]]
         if changed == ["batched"]:
             how = "in batches. Give a --batch-size above 1" if before["batched"] else "clip by clip. Drop --batch-size"
             raise FileExistsError(f"{folder} was coded {how}, or choose another folder.")
         if changed:
             raise FileExistsError(f"{folder} holds tokens that differ in {', '.join(changed)}. Choose another folder.")
-    elif folder.exists() and any(folder.iterdir()):
+    elif folder.exists() and any(not path.name.startswith(PARTIAL_PREFIX) for path in folder.iterdir()):
         raise FileExistsError(f"{folder} is not empty and holds no tokens. Choose another folder.")
     else:
         folder.mkdir(parents=True, exist_ok=True)
+        keep_private(folder, [source])
         with atomic_file(folder / _RECORD) as partial:
             partial.write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
     (folder / "data").mkdir(exist_ok=True)
@@ -208,7 +216,8 @@ def _write_file(path: Path, clips: datasets.Dataset, coder: ClipCoder, progress:
         else:
             rows.append({"id": clip["id"], "speaker_id": clip["speaker_id"], "text": clip["text_normalized"], **result})
     schema = _SCHEMA.with_metadata({_UNREADABLE: json.dumps(unreadable), _AUDIO: _audio_checksum(clips, unreadable)})
-    with atomic_file(path, overwrite=True) as partial, pq.ParquetWriter(partial, schema) as writer:
+    sources = [clip["audio"]["path"] for clip in clips if clip["audio"]["bytes"] is None]
+    with atomic_file(path, True, sources) as partial, pq.ParquetWriter(partial, schema) as writer:
         # `datasets` cannot read a group of no rows.
         if rows:
             writer.write_table(pa.Table.from_pylist(rows, schema))

@@ -1,1 +1,7 @@
-"""The .lace container: bytes to integer arrays and back. Nothing here needs torch or a model."""
+"""The .lace container, as docs/format.md specifies it: bytes to integer arrays and back. It needs no torch or model."""
+
+from .contents import Block, Damage, Ending, Header, LaceFileError
+from .reader import LaceReader
+from .version2 import LaceWriter
+
+__all__ = ["Block", "Damage", "Ending", "Header", "LaceFileError", "LaceReader", "LaceWriter"]

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -16,13 +16,21 @@ _HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(\S+))?", re.ASCII)
 _KNOWN_LICENSES = {"descript/dac_16khz": "mit", "descript/dac_24khz": "mit", "descript/dac_44khz": "mit"}
 
 
+class NotCachedError(FileNotFoundError):
+    """A file of a Hub repository is not in the cache, and could not or must not be downloaded."""
+
+
 @dataclass
 class Source:
-    """A `folder`, or a `repo_id` whose `revision` becomes a commit at the first download."""
+    """A `folder`, or a `repo_id` whose `revision` becomes a commit at the first download.
+
+    With `cached_only`, nothing is asked of the Hub.
+    """
 
     folder: Path | None = None
     repo_id: str | None = None
     revision: str | None = None
+    cached_only: bool = False
 
     @classmethod
     def named(cls, name: str | os.PathLike[str]) -> "Source":
@@ -35,6 +43,10 @@ class Source:
         if not (match := _HUB_NAME.fullmatch(name)):
             raise FileNotFoundError(f"There is no model {name}: it is not a folder, nor a Hub id like owner/name.")
         return cls(repo_id=match[1], revision=match[2])
+
+    def related(self, name: str) -> "Source":
+        """A model that this one's files name. Only a local model may name a folder."""
+        return replace(self.named(name) if self.folder else self.on_hub(name), cached_only=self.cached_only)
 
     def __str__(self) -> str:
         return str(self.repo_id or self.folder)
@@ -79,7 +91,10 @@ class Source:
 
     def license(self) -> str | None:
         """The licence that the model's card names, as the Hub spells it."""
-        metadata = metadata_load(self.file("README.md")) if self.has("README.md") else None
+        try:
+            metadata = metadata_load(self.file("README.md"))
+        except FileNotFoundError:  # transformers does not fetch the card, so a cached model may lack it.
+            metadata = None
         named = (metadata or {}).get("license")
         return named if isinstance(named, str) else _KNOWN_LICENSES.get(self.repo_id or "")
 
@@ -89,18 +104,27 @@ class Source:
             raise ValueError(f"{self} names a file outside its own folder: {name}.")
         if self.folder is not None:
             return path if (path := self.folder.joinpath(*parts)).is_file() else None
-        try:
-            path = Path(hf_hub_download(str(self.repo_id), "/".join(parts), revision=self.revision))
-        except (HfHubHTTPError, EntryNotFoundError) as error:
-            # The cache remembers that a file does not exist, which is all there is to go by offline.
-            remembered = try_to_load_from_cache(str(self.repo_id), "/".join(parts), revision=self.revision)
-            is_answer = isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError)
-            if is_answer or not isinstance(remembered, str | None):
-                return None
-            raise OSError(f"{self} is not a folder, and the Hub did not give it: {_first_line(error)}") from error
+        if (path := self._from_hub("/".join(parts))) is None:
+            return None
         # The cache keeps a repository's files in a folder named after their commit.
         self.revision = path.parents[len(parts) - 1].name
         return path
+
+    def _from_hub(self, name: str) -> Path | None:
+        reason = "it is not in the cache"
+        if not self.cached_only:
+            try:
+                return Path(hf_hub_download(str(self.repo_id), name, revision=self.revision))
+            except LocalEntryNotFoundError as error:
+                reason = _first_line(error)
+            except EntryNotFoundError:
+                return None
+            except HfHubHTTPError as error:
+                raise OSError(f"{self} is not a folder, and the Hub did not give it: {_first_line(error)}") from error
+        # The cache also remembers that a file does not exist, which is all there is to go by offline.
+        if (remembered := try_to_load_from_cache(str(self.repo_id), name, revision=self.revision)) is None:
+            raise NotCachedError(f"{self} is not a folder, and the Hub did not give it: {reason}")
+        return Path(remembered) if isinstance(remembered, str) else None
 
 
 def _first_line(error: BaseException) -> str:

@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-import soundfile
 import torch
 from tqdm.auto import tqdm
 
-from ..audio import Samples, find_files, read_mono
+from ..audio import AudioProperties, AudioWriter, Samples, find_audio, read_mono
 
 try:
     from torchaudio.functional import loudness
@@ -25,7 +24,7 @@ _HIGHEST_PEAK = 0.99
 def files_by_utterance(folder: Path) -> dict[str, Path]:
     """The audio under a folder, by its path there without the suffix."""
     found: dict[str, Path] = {}
-    for path in find_files(folder):
+    for path in find_audio(folder):
         if (first := found.setdefault(path.relative_to(folder).with_suffix("").as_posix(), path)) != path:
             raise ValueError(f"{first} and {path} are the same utterance. Keep one of them.")
     return found
@@ -55,11 +54,9 @@ def write_stimulus(path: Path, clip: Samples, length: int, sampling_rate: int) -
     Fresh dither covers the padding too. No two files are then equal, even where a system's clip is the reference.
     """
     dither = np.random.default_rng().triangular(-1, 0, 1, length)
-    samples = np.round(32_767 * np.pad(clip, (0, length - len(clip))) + dither).astype(np.int16)
-    try:
-        soundfile.write(path, samples, sampling_rate, "PCM_16")
-    except soundfile.LibsndfileError as error:
-        raise OSError(f"Cannot write the test's audio: {error.error_string}") from error
+    samples = np.round(32_767 * np.pad(clip, (0, length - len(clip))) + dither) / 32_768
+    with path.open("wb") as stream:
+        AudioWriter(stream, path.name, "wav", AudioProperties(sampling_rate)).write([samples[:, None]])
 
 
 def _at_standard_loudness(clip: Samples, sampling_rate: int) -> Samples:

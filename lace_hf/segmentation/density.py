@@ -1,10 +1,10 @@
 """Segments grown around density peaks (the paper's equation 2, after VARSTok)."""
 
-import numba
 import numpy as np
 import torch
 from torch.nn import functional as F
 
+from ..utils.jit import jit
 from .plan import Bools, CodeScorer, Floats, Ints, Plan, Segments, search_thresholds
 
 _ROWS_AT_ONCE = 1024
@@ -47,7 +47,7 @@ def local_density(units: torch.Tensor, neighbors: int) -> torch.Tensor:
     return (1 + torch.cat(nearest)) / 2
 
 
-@numba.njit(cache=True, nogil=True)
+@jit()
 def peak_scores(densities: Floats, offsets: Ints) -> Floats:
     """ρδ, where δ counts the frames to a denser one of the same item, or to its far end if none is denser."""
     peaks = np.empty_like(densities)
@@ -65,7 +65,7 @@ def peak_scores(densities: Floats, offsets: Ints) -> Floats:
     return peaks
 
 
-@numba.njit(cache=True, nogil=True)
+@jit()
 def _grow(order: Ints, similarity: Floats, bars: Floats, items: Ints, anchors: Bools) -> Bools:
     """`similarity[lag, t]` is φ of frames t and t + lag; frame t joins a centre if their φ is over `bars[t]`."""
     max_duration, num_frames = similarity.shape

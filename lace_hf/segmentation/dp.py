@@ -1,9 +1,9 @@
 """The paper's dynamic programme (its equation 1, after CodecSlime)."""
 
-import numba
 import numpy as np
 import torch
 
+from ..utils.jit import jit
 from .plan import Bools, CodeScorer, Floats, Ints, Plan, Segments
 
 
@@ -33,7 +33,7 @@ def lag_distances(frames: torch.Tensor, max_duration: int) -> Floats:
     return distances.cpu().double().numpy()
 
 
-@numba.njit(cache=True, nogil=True, fastmath={"reassoc", "contract"})
+@jit(fastmath={"reassoc", "contract"})
 def _lag_distances_fused(frames: np.ndarray, max_duration: int) -> Floats:
     """The same on a CPU, in one pass over the frames."""
     distances = np.zeros((max_duration, len(frames)))
@@ -60,7 +60,7 @@ def cheapest_ends(costs: Floats, plan: Plan) -> Bools:
     return _solve_priced(allowed + plan.threshold, plan.offsets)
 
 
-@numba.njit(cache=True, nogil=True)
+@jit()
 def _solve_priced(costs: Floats, offsets: Ints) -> Bools:
     """With no count to track, time and memory are linear in the frames."""
     ends = np.zeros(costs.shape[1], np.bool_)
@@ -79,7 +79,7 @@ def _solve_priced(costs: Floats, offsets: Ints) -> Bools:
     return ends
 
 
-@numba.njit(cache=True, nogil=True)
+@jit()
 def _solve(costs: Floats, offsets: Ints, counts: Ints) -> Bools:
     max_duration = costs.shape[0]
     ends = np.zeros(costs.shape[1], np.bool_)
@@ -111,7 +111,7 @@ def _solve(costs: Floats, offsets: Ints, counts: Ints) -> Bools:
     return ends
 
 
-@numba.njit(cache=True)
+@jit()
 def _relax(best: Floats, choice: np.ndarray, previous: Floats, costs: Floats, size: int) -> None:
     for j in range(len(best)):
         # Selects in place of a branch let the compiler vectorise this loop.

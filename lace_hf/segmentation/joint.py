@@ -1,9 +1,9 @@
 """The same dynamic programme, charged with the error that is left after quantization."""
 
-import numba
 import numpy as np
 import torch
 
+from ..utils.jit import jit
 from .dp import cheapest_ends
 from .durations import pool, to_durations
 from .plan import CodeScorer, Floats, Plan, Segments
@@ -47,7 +47,7 @@ def codeword_costs(scores: torch.Tensor, gains: torch.Tensor | None, max_duratio
     return costs.cpu().double().numpy()
 
 
-@numba.njit(cache=True, nogil=True)
+@jit()
 def _codeword_costs_fused(scores: np.ndarray, max_duration: int) -> Floats:
     """The same on a CPU where the scores are the gains, with the sums kept in the cache."""
     costs, summed = np.zeros((max_duration, len(scores))), np.empty_like(scores[0])
@@ -67,6 +67,6 @@ def _codeword_costs_fused(scores: np.ndarray, max_duration: int) -> Floats:
     return costs
 
 
-@numba.njit(cache=True)
+@jit()
 def _flip_if_negative(bits: np.int32) -> np.int32:
     return np.int32(bits ^ ((bits >> 31) & 0x7FFFFFFF))

@@ -4,10 +4,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-import numba
 import numpy as np
 import torch
 from numpy.typing import NDArray
+
+from ..utils.jit import jit
 
 Bools = NDArray[np.bool_]
 Ints = NDArray[np.int64]
@@ -79,7 +80,7 @@ def segment_counts(rates: Floats | float, lengths: Ints, max_duration: int) -> I
     return np.maximum(wanted, -(-lengths // max_duration))
 
 
-@numba.njit(cache=True)
+@jit()
 def cap_durations(ends: Bools, anchors: Bools, max_duration: int) -> Bools:
     """Add the fewest anchors to `ends` that leave no segment longer than `max_duration`, each as late as can be."""
     capped = ends.copy()

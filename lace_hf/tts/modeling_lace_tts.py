@@ -17,6 +17,7 @@ from ..codec.modeling_lace_codec import LaceCodecModel
 from ..codec.tokens import check_tokens, union_align
 from ..hub.auto_map import InstalledCode
 from ..hub.bundled import BUNDLED_CODECS
+from ..hub.saving import share_weights_like_config
 from ..utils.names import check_names
 from .aids import Aid, build_aids, build_code_layers
 from .aids.guidance import TextDropout
@@ -287,5 +288,6 @@ class LaceTTSForCausalLM(InstalledCode, LaceGenerationMixin, PreTrainedModel):  
     def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
         """Save a folder that `AutoModelForCausalLM`, `AutoProcessor` and `pipeline` load."""
         self.codec.record_fingerprint()
-        self.config.codec_config.fingerprints = self.codec.config.fingerprints
+        self.config.codec_config.update({"token_fingerprints": self.codec.fingerprints(), "fingerprints": None})
         super().save_pretrained(save_directory, *args, **kwargs)
+        share_weights_like_config(save_directory)

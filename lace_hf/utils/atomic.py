@@ -1,35 +1,81 @@
-"""Output that appears whole or not at all."""
+"""Output that appears whole or not at all, and never in place of its own input."""
 
 import os
+import platform
 import shutil
+import stat
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+import time
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
+
+from filelock import FileLock
+
+from .streams import PathOrFile, name_of, status_of
 
 PARTIAL_PREFIX = ".lace-partial-"
 
+# A lock may not reach another machine that shares the folder, so the name says whose it is.
+_OWN_PREFIX = f"{PARTIAL_PREFIX}{zlib.crc32(platform.node().encode()):08x}-"
+_LOCK, _CONTENT = "lock", "content"
+_ABANDONED_SECONDS = 24 * 3600
+# Listing a large folder for each file that goes into it would take quadratic time.
+_SWEEP_SECONDS = 60
+_swept: dict[Path, float] = {}
 
-def check_free(path: str | os.PathLike[str], overwrite: bool) -> None:
-    """Raise unless `path` can be written: its folder exists, and it is new or may be replaced."""
+
+def check_free(path: str | os.PathLike[str], overwrite: bool, inputs: Iterable[PathOrFile] = ()) -> None:
+    """Raise unless `path` can be written: its folder exists, and it is new or may be replaced. No input ever may."""
     target = Path(path)
     if not target.absolute().parent.is_dir():
         raise FileNotFoundError(f"Cannot write {target}: there is no folder {target.parent}.")
     if target.exists() and not target.is_file():
         raise IsADirectoryError(f"Cannot write {target}: it is not a regular file.")
+    check_not_an_input(target, inputs)
     if target.exists() and not overwrite:
         raise FileExistsError(f"{target} already exists. To replace it, pass --force (in Python, overwrite=True).")
 
 
+def check_not_an_input(target: PathOrFile, inputs: Iterable[PathOrFile]) -> None:
+    """Raise if `target` is one of these files, under any name."""
+    if (own := status_of(target)) is not None and stat.S_ISREG(own.st_mode):
+        for other in map(status_of, inputs):
+            if other is not None and os.path.samestat(own, other):
+                raise ValueError(f"{name_of(target)} is an input too. Choose another name for the output.")
+
+
 @contextmanager
-def atomic_file(path: str | os.PathLike[str], overwrite: bool = False) -> Iterator[Path]:
-    """Yield a path to write, and move it to `path` if the block succeeds."""
-    target = Path(path)
-    check_free(target, overwrite)
+def atomic_file(
+    path: str | os.PathLike[str], overwrite: bool = False, sources: Iterable[PathOrFile] = ()
+) -> Iterator[Path]:
+    """Yield a path to write, and move it to `path` if the block succeeds.
+
+    The result never replaces one of its `sources`, and is no more open to others than they are.
+    """
+    target, sources = Path(path), list(sources)
+    check_free(target, overwrite, sources)
     with _beside(target.resolve()) as partial:
         yield partial
-        check_free(target, overwrite)
+        # Some file systems report a full disk only now.
+        with partial.open("r+b") as stream:
+            os.fsync(stream.fileno())
+        keep_private(partial, [*sources, target])
+        check_free(target, overwrite, sources)
         partial.replace(target.resolve())
+
+
+@contextmanager
+def open_output(target: PathOrFile, overwrite: bool = False, sources: Iterable[PathOrFile] = ()) -> Iterator[BinaryIO]:
+    """Write a path as `atomic_file` does, or a binary file object as it is."""
+    if not isinstance(target, str | os.PathLike):
+        check_not_an_input(target, sources)
+        yield target
+        return
+    with atomic_file(target, overwrite, sources) as partial, partial.open("w+b") as stream:
+        yield stream
 
 
 @contextmanager
@@ -45,12 +91,46 @@ def atomic_folder(path: str | os.PathLike[str]) -> Iterator[Path]:
         partial.replace(target)
 
 
+def keep_private(path: Path, sources: Iterable[PathOrFile]) -> None:
+    """Close a file or folder to its group and to others, where any of these files or folders is closed to them."""
+    own, closed = path.stat(), 0
+    for source in map(status_of, sources):
+        if source is not None and (stat.S_ISREG(source.st_mode) or stat.S_ISDIR(source.st_mode)):
+            # A folder that can be listed but not entered gives nothing away.
+            needed = 0o5 if stat.S_ISDIR(source.st_mode) else 0o4
+            for_others = source.st_mode & needed == needed
+            for_group = source.st_mode >> 3 & needed == needed if source.st_gid == own.st_gid else for_others
+            closed |= stat.S_IRWXO * (not for_others) | stat.S_IRWXG * (not for_group)
+    if own.st_mode & closed:
+        path.chmod(stat.S_IMODE(own.st_mode) & ~closed)
+
+
 @contextmanager
 def _beside(target: Path) -> Iterator[Path]:
-    # A rename is atomic only within one file system. The file gets a folder of its own because temporary files are
-    # created private, and the result should have the user's usual permissions.
-    scratch = Path(tempfile.mkdtemp(prefix=PARTIAL_PREFIX, dir=target.parent))
+    # A rename is atomic only within one file system. The scratch folder is private, and what is made inside it still
+    # gets the user's usual permissions.
+    _sweep(target.parent)
+    scratch = Path(tempfile.mkdtemp(prefix=_OWN_PREFIX, dir=target.parent))
     try:
-        yield scratch / target.name
+        with FileLock(scratch / _LOCK):
+            (scratch / _CONTENT).mkdir()
+            yield scratch / _CONTENT / target.name
     finally:
-        shutil.rmtree(scratch)
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _sweep(folder: Path) -> None:
+    """Remove what killed commands left. A living writer holds its lock from before it has any content."""
+    if time.monotonic() < _swept.get(folder, 0):
+        return
+    _swept[folder] = time.monotonic() + _SWEEP_SECONDS
+    for scratch in folder.glob(f"{PARTIAL_PREFIX}*"):
+        with suppress(OSError):  # It is in use, or another user's.
+            if scratch.name.startswith(_OWN_PREFIX) and (scratch / _CONTENT).exists():
+                with FileLock(scratch / _LOCK, blocking=False):
+                    pass
+            elif (
+                time.time() < max(each.stat().st_mtime for each in (scratch, *scratch.rglob("*"))) + _ABANDONED_SECONDS
+            ):
+                continue
+            shutil.rmtree(scratch)

@@ -14,7 +14,7 @@ import torch
 from datasets.distributed import split_dataset_by_node
 from torch.utils.data import DataLoader, IterableDataset
 
-from lace_hf.audio import Samples, open_audio
+from lace_hf.audio import Samples, mix_down, open_audio
 from lace_hf.data.speech import LIBRITTS, Speech, has_libritts_splits, load_speech
 
 
@@ -111,10 +111,8 @@ class _Cropper:
     def _cut(self, row: dict[str, Any], rng: np.random.Generator) -> Samples:
         length = round(self.recipe.seconds * self.sampling_rate)
         with open_audio(row["audio"]) as audio:
-            rate = round(audio.samplerate * _draw(rng, self.recipe.speed))
-            wanted = math.ceil(length * rate / self.sampling_rate)
-            audio.seek(rng.integers(max(audio.frames - wanted, 0) + 1))
-            samples = audio.read(wanted, dtype="float32", always_2d=True).mean(1)
+            rate = round(audio.properties.sampling_rate * _draw(rng, self.recipe.speed))
+            samples = mix_down(audio.random_excerpt(math.ceil(length * rate / self.sampling_rate), rng))
         if not np.isfinite(samples).all():
             raise ValueError(f"Clip {row['id']} holds NaN or infinite samples.")
         samples = soxr.resample(samples, rate, self.sampling_rate)[:length]

@@ -7,12 +7,12 @@ the text alone. A symbol has a distribution over the codes of the first layers, 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
 from tqdm.auto import trange
 
 from lace_hf.tts.aids.tracking import MAX_MOVE
+from lace_hf.utils.jit import jit
 
 Floats = NDArray[np.float64]
 Integers = NDArray[np.int64]
@@ -63,7 +63,7 @@ class Aligner(NamedTuple):
         return sounds ** (1 / len(self.emissions)), np.stack(moves, -1)
 
 
-@numba.njit(cache=True)
+@jit()
 def _count(
     ids: Integers,
     codes: Integers,
@@ -103,7 +103,7 @@ def _count(
         here = after
 
 
-@numba.njit(cache=True)
+@jit()
 def _best_moves(sounds: Floats, moves: Floats) -> Integers:
     """Viterbi's path, from the logarithms of the chances."""
     segments, places = sounds.shape

@@ -134,7 +134,7 @@ def _codec_of(record: dict[str, Any], recipe: TTSRecipe) -> LaceCodecModel:
     if not (name := recipe.codec or record["codec"]):
         raise ValueError(f"The tokens in {tokens} were made with a local codec. Name its folder with codec=FOLDER.")
     codec = load_codec(name)
-    if codec.fingerprint() != record["fingerprint"]:
+    if record["fingerprint"] not in codec.fingerprints():
         raise ValueError(f"The tokens in {tokens} were made with another codec than {name}: their fingerprints differ.")
     codec.config.update({**options, "base_model": codec.origin.partition("@")[0] or codec.config.base_model})
     return codec

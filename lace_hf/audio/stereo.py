@@ -1,0 +1,205 @@
+"""A pair of channels as two streams: what they have in common, and the rest.
+
+A decoder invents a phase for each stream, so whatever lies in both channels must travel in one stream alone. In each
+frequency band, the second channel is first brought into phase with the first. The pair is then turned, so that the
+louder direction becomes the first stream and what is left, which is unrelated to it, the second. Channels that have
+little in common, such as the two sides of a call, are left as they are.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from ..format.contents import STEREO_BANDS, Steering
+
+APART = Steering(0, 0, bytes(STEREO_BANDS), bytes(STEREO_BANDS))
+
+# The unit of an angle is a 254th of a right angle, so that the centre is exact. That of a phase is a 256th of a turn.
+_ANGLE = math.pi / 2 / 254
+_PHASE = 2 * math.pi / 256
+_BAND_CENTRES_HZ = (100, 300, 550, 850, 1250, 1800, 2600, 3800, 5800, 9000)
+_LONGEST_DELAY = 127
+_STEPS_PER_BLOCK = 15
+# Unrelated voices reach about half of this in a whole block, and more by chance in a short one.
+_LEAST_COHERENCE = 0.25
+_CHANCE_COHERENCE = 2.4
+# A steering is kept until another would put this much more of the energy into the first stream.
+_WORTH_A_CHANGE = 0.002
+# The second stream is left out where it is this far under the first, or under the loudest moment of the block.
+_MASKED = 10 ** (-24 / 10)
+_FAINT = 10 ** (-45 / 10)
+# A mean square well under the dither of 16-bit audio.
+_SILENT = 1e-12
+_PAIRS = (("FL", "FR"), ("BL", "BR"), ("SL", "SR"))
+
+
+def stereo_pairs(channels: int, layout: str) -> tuple[tuple[int, int], ...]:
+    """The channels that are the left and the right of one image."""
+    names = ["FL", "FR"] if channels == 2 else layout.split("+")
+    return tuple((names.index(left), names.index(right)) for left, right in _PAIRS if {left, right} <= set(names))
+
+
+def is_silent(audio: torch.Tensor) -> bool:
+    """Whether there is nothing to hear in `(samples,)` audio at any volume that is in use."""
+    return float(audio.abs().max()) ** 2 <= _SILENT
+
+
+@dataclass(frozen=True)
+class StereoMixer:
+    """Chooses, applies and undoes the steering of `(2, samples)` audio, one block at a time.
+
+    Every method takes a block with `margin` samples of context on both sides.
+
+    Attributes:
+        sampling_rate, hop_length: The model's. A steering changes only at the start of one of its frames.
+    """
+
+    sampling_rate: int
+    hop_length: int
+
+    @property
+    def margin(self) -> int:
+        """The length of an STFT window: the power of two nearest to 43 ms."""
+        return 2 ** round(math.log2(0.043 * self.sampling_rate))
+
+    def choose(self, pair: torch.Tensor) -> tuple[tuple[Steering, ...], bool]:
+        """The block's changes of steering, if any, and whether the second stream is then worth coding."""
+        num_frames = -(-(pair.shape[1] - 2 * self.margin) // self.hop_length)
+        steps = min(_STEPS_PER_BLOCK, max(num_frames * self.hop_length // (4 * self.margin), 1), num_frames)
+        starts = np.arange(steps) * num_frames // steps
+        products, count = self._products(pair, starts)
+        energies = products[:, :2].real.sum((1, 2))
+        faint = _FAINT * energies.max()
+        delay = self._delay(products.sum(0))
+        least = max(_LEAST_COHERENCE, min(_CHANCE_COHERENCE / math.sqrt(count), 0.9))
+        if self._coherence(products.sum(0), delay) < least:
+            return (), True
+
+        changes: list[Steering] = []
+        needs_rest = False
+        for frame, step, energy in zip(starts.tolist(), products, energies, strict=True):
+            # What is too faint to have a direction of its own takes that of the whole block.
+            guide = step + products.sum(0) * (faint / energies.sum())
+            candidates = [self._principal(guide, each) for each in dict.fromkeys([0, delay, self._delay(guide)])]
+            best = min(candidates, key=lambda steering: self._rest(guide, steering))
+            if energy > faint and self._coherence(step, best.delay) < _LEAST_COHERENCE:
+                best = APART
+            gain = self._rest(step, changes[-1]) - self._rest(step, best) if changes else math.inf
+            if gain > max(_WORTH_A_CHANGE * energy, faint / 2) or (best == APART and changes[-1][1:] != APART[1:]):
+                changes.append(best._replace(frame=frame))
+            needs_rest |= bool(self._rest(step, changes[-1]) > max(_MASKED * energy, faint))
+        return tuple(changes), needs_rest
+
+    def to_streams(self, pair: torch.Tensor, changes: Sequence[Steering], before: Steering | None) -> torch.Tensor:
+        """The block's two streams, without the margins. The steering glides from `before`, the last block's last."""
+        if (glide := self._glide(pair, changes, before)) is None:
+            return pair[:, self.margin : -self.margin]
+        (cos, sin, phase), (left, right) = glide, self._analyse(pair)
+        right = right * phase.conj()
+        # The divisor keeps a stream within the level of the channels, which some decoders cannot exceed.
+        return self._synthesise(torch.stack([cos * left + sin * right, cos * right - sin * left]) / (cos + sin), pair)
+
+    def to_channels(self, pair: torch.Tensor, changes: Sequence[Steering], before: Steering | None) -> torch.Tensor:
+        """The inverse of `to_streams`."""
+        if (glide := self._glide(pair, changes, before)) is None:
+            return pair[:, self.margin : -self.margin]
+        (cos, sin, phase), (main, rest) = glide, self._analyse(pair)
+        channels = torch.stack([cos * main - sin * rest, (sin * main + cos * rest) * phase])
+        return self._synthesise(channels * (cos + sin), pair)
+
+    @property
+    def _hop(self) -> int:
+        return self.margin // 4
+
+    @cached_property
+    def _radians(self) -> np.ndarray:
+        """`(bins,)` frequencies, in radians per sample."""
+        return 2 * math.pi * np.fft.rfftfreq(self.margin)
+
+    @cached_property
+    def _bands(self) -> np.ndarray:
+        """`(bands, bins)` triangles that sum to 1 at each bin, so a steering has no jump from band to band."""
+        hertz = np.fft.rfftfreq(self.margin, 1 / self.sampling_rate)
+        return np.stack([np.interp(hertz, _BAND_CENTRES_HZ, peak) for peak in np.eye(STEREO_BANDS)])
+
+    def _analyse(self, pair: torch.Tensor) -> torch.Tensor:
+        """`(2, spectra, bins)`. Spectrum number n is centred n hops after the start of the margin."""
+        window = torch.hann_window(self.margin)
+        return torch.stft(pair, self.margin, self._hop, window=window, pad_mode="constant", return_complex=True).mT
+
+    def _synthesise(self, spectra: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+        audio = torch.istft(
+            spectra.mT, self.margin, self._hop, window=torch.hann_window(self.margin), length=like.shape[1]
+        )
+        return audio[:, self.margin : -self.margin]
+
+    def _products(self, pair: torch.Tensor, starts: np.ndarray) -> tuple[np.ndarray, int]:
+        """`(steps, 3, bins)` sums of LL*, RR* and RL* over the steps that start at these frames, and their spectra."""
+        # A DC offset in both channels is not something that they have in common.
+        left, right = self._analyse(pair - pair.mean(1, keepdim=True))[:, 4:-4].numpy()
+        each = np.stack([left * left.conj(), right * right.conj(), right * left.conj()], 1)
+        return np.add.reduceat(each, starts * self.hop_length // self._hop).astype(np.complex128), len(each)
+
+    def _delay(self, products: np.ndarray) -> int:
+        """The lag at which the whitened channels agree most, in either polarity."""
+        cross = products[2]
+        agreement = np.abs(np.fft.irfft(cross / (np.abs(cross) + 1e-4 * np.abs(cross).max() + 1e-30)))
+        longest = min(_LONGEST_DELAY, self.margin // 8)
+        return max(sorted(range(-longest, longest + 1), key=abs), key=agreement.__getitem__)
+
+    def _in_bands(self, products: np.ndarray, delay: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        cross = self._bands @ (products[2] * np.exp(1j * delay * self._radians))
+        return self._bands @ products[0].real, self._bands @ products[1].real, cross
+
+    def _coherence(self, products: np.ndarray, delay: int) -> float:
+        """From 0 for unrelated channels to 1 for one sound in both."""
+        left, right, cross = self._in_bands(products, delay)
+        return float(np.abs(cross).sum() / (np.sqrt(left * right).sum() + 1e-30))
+
+    def _principal(self, products: np.ndarray, delay: int) -> Steering:
+        """The steering that puts the most of each band into the first stream."""
+        # An empty band follows the others, so that it does not bend its neighbours' steering.
+        left, right, cross = (each + 1e-5 * each.sum() for each in self._in_bands(products, delay))
+        angles = np.round(np.arctan2(2 * np.abs(cross), left - right) / 2 / _ANGLE).astype(np.uint8)
+        phases = (np.round(np.angle(cross) / _PHASE).astype(np.int64) % 256).astype(np.uint8)
+        return Steering(0, delay, angles.tobytes(), phases.tobytes())
+
+    def _per_bin(self, steering: Steering) -> np.ndarray:
+        """`(2, bins)`: the angle, and the phase of the second channel against the first, in radians."""
+        angles, phases = (np.frombuffer(each, np.uint8).astype(np.int64) for each in (steering.angles, steering.phases))
+        unwrapped = phases[0] + np.concatenate([[0], ((np.diff(phases) + 128) % 256 - 128).cumsum()])
+        phase = _PHASE * unwrapped @ self._bands - steering.delay * self._radians
+        return np.stack([_ANGLE * angles.clip(max=254) @ self._bands, phase])
+
+    def _rest(self, products: np.ndarray, steering: Steering) -> float:
+        """The energy that a steering leaves in the second stream."""
+        angle, phase = self._per_bin(steering)
+        common = (products[2] * np.exp(-1j * phase)).real
+        return float(
+            np.sin(angle) ** 2 @ products[0].real + np.cos(angle) ** 2 @ products[1].real - np.sin(2 * angle) @ common
+        )
+
+    def _glide(
+        self, pair: torch.Tensor, changes: Sequence[Steering], before: Steering | None
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor] | None:
+        """The cosine, the sine and the phase factor of each `(spectra, bins)`. None if the channels stay apart.
+
+        Gliding the angles, and not fading between two mixes, keeps the mix invertible and the level steady.
+        """
+        changes = changes or [APART]
+        if all(each[1:] == APART[1:] for each in (*changes, before or APART)):
+            return None
+        centres = torch.arange(pair.shape[1] // self._hop + 1)[:, None] * self._hop - self.margin
+        values = torch.from_numpy(self._per_bin(before or changes[0])).float()[:, None].repeat(1, len(centres), 1)
+        for steering in changes:
+            # A glide starts half a window late, so that no spectrum of the previous block depends on it.
+            progress = ((centres - steering.frame * self.hop_length) / self.margin - 0.5).clamp(0, 1)
+            moving = slice(int((progress == 0).sum()), None)
+            way = torch.from_numpy(self._per_bin(steering)).float()[:, None] - values[:, moving]
+            way[1] = (way[1] + math.pi) % (2 * math.pi) - math.pi
+            values[:, moving] += progress[moving] * way
+        return values[0].cos(), values[0].sin(), torch.complex(values[1].cos(), values[1].sin())

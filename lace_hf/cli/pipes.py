@@ -1,0 +1,40 @@
+"""`-` as standard input or output."""
+
+import io
+import sys
+from pathlib import Path
+from typing import Any, BinaryIO, cast
+
+PIPE = "-"
+
+
+def input_of(argument: str) -> Path | BinaryIO:
+    """The path, or standard input."""
+    if argument != PIPE:
+        return Path(argument)
+    if sys.stdin.isatty():
+        raise ValueError("- reads standard input, which is the terminal. Pipe a file in.")
+    return sys.stdin.buffer
+
+
+def output_of(argument: str) -> Path | BinaryIO:
+    """The path, or standard output."""
+    if argument != PIPE:
+        return Path(argument)
+    if sys.stdout.isatty():
+        raise ValueError("- writes to standard output, which is the terminal. Pipe it on, or name a file.")
+    return cast(BinaryIO, _StandardOutput())
+
+
+class _StandardOutput(io.RawIOBase):
+    """Never seeks, even in a file: after a shell's `>>`, every write lands at the end."""
+
+    name = "<stdout>"
+
+    def write(self, data: Any) -> int:
+        size = sys.stdout.buffer.write(data)
+        sys.stdout.buffer.flush()
+        return size
+
+    def fileno(self) -> int:
+        return sys.stdout.fileno()

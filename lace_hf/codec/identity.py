@@ -1,0 +1,73 @@
+"""Which model a codec is: the names of its tokens, and where others can get it."""
+
+from dataclasses import astuple
+from functools import cached_property
+
+import torch
+
+from ..backbones import Backbone
+from .configuration_lace_codec import LaceCodecConfig
+from .fingerprint import DTYPES, CachedDigest, checksums, first_fingerprint, token_digest, token_weights
+
+_DIGEST_DIGITS = 8
+
+
+class CodecIdentity:
+    """A part of `LaceCodecModel`. Each name follows the weights, and is hashed only when they change."""
+
+    config: LaceCodecConfig
+    backbone: Backbone
+    _origin: tuple[str, frozenset[tuple[int, ...]]] = ("", frozenset())
+
+    @property
+    def origin(self) -> str:
+        """Where others can get this model: a bundled name or `owner/name@commit`. Empty for a local or changed one."""
+        name, as_loaded = self._origin
+        return name if name and checksums(self._weights()) in as_loaded else ""
+
+    @origin.setter
+    def origin(self, name: str) -> None:
+        self._origin = name, frozenset(checksums(self._weights(), dtype) for dtype in DTYPES if name)
+
+    def fingerprint(self) -> str:
+        """24 hexadecimal digits that name what tokens mean: the codebooks in order, and the geometry.
+
+        Models that share it can decode each other's files and token sets, even if their decoders differ.
+        """
+        return self.fingerprints()[0]
+
+    def fingerprints(self) -> list[str]:
+        """`fingerprint`, and then the other names of the same tokens: in half precision, and in older files."""
+        if self.config.fingerprints:
+            self.record_fingerprint()
+        current = self._token_digest(astuple(self.config.geometry), token_weights(self.backbone))
+        return saved if current in (saved := self.config.token_fingerprints or []) else [current]
+
+    def record_fingerprint(self) -> None:
+        """Note the tokens' names in the config, so that they survive a change of dtype or decoder. Saving does this."""
+        config = self.config
+        current = [token_digest(self.backbone, config.geometry, dtype) for dtype in DTYPES]
+        saved = config.token_fingerprints if current[0] in (config.token_fingerprints or []) else None
+        older = (
+            config.fingerprints
+            if config.fingerprints and first_fingerprint(self.backbone) in config.fingerprints
+            else []
+        )
+        config.token_fingerprints, config.fingerprints = list(dict.fromkeys(older + (saved or []) + current)), None
+
+    def digest(self) -> str:
+        """A short hash of all the weights, and of the settings beside the options that decide the tokens."""
+        config = self.config
+        settings = (config.backbone_type, config.backbone_config, config.window_frames, config.context_frames)
+        return self._model_digest(settings, self._weights())[:_DIGEST_DIGITS]
+
+    @cached_property
+    def _token_digest(self) -> CachedDigest:
+        return CachedDigest()
+
+    @cached_property
+    def _model_digest(self) -> CachedDigest:
+        return CachedDigest()
+
+    def _weights(self) -> list[torch.Tensor]:
+        return list(self.backbone.state_dict().values())

@@ -1,0 +1,157 @@
+"""A .lace file to audio."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from ..audio import AudioProperties, AudioWriter, Samples, resample_stream
+from ..codec.loading import load_named_codec
+from ..codec.modeling_lace_codec import LaceCodecModel
+from ..format import Header, LaceReader
+from ..utils.atomic import open_output
+from ..utils.streams import Input, PathOrFile, is_path, name_of, open_input
+from .progress import with_progress
+from .streams import to_channels
+from .timeline import MAX_EXPANSION, Gap, Request, Timeline
+
+# How far into a window the one before it reaches, through the fade, the stereo's glide and the resampler's filter.
+_SEAM_SECONDS = 0.25
+
+FindCodec = Callable[[Header, str], LaceCodecModel]
+"""Gives the model for a file, from its header and its name."""
+
+
+def decode_file(
+    source: PathOrFile,
+    target: PathOrFile,
+    codec: LaceCodecModel | None = None,
+    overwrite: bool = False,
+    start: float = 0.0,
+    end: float | None = None,
+    *,
+    format: str | None = None,
+    salvage: bool = False,
+    max_expansion: float = MAX_EXPANSION,
+) -> list[Gap]:
+    """Decode a .lace file into audio with the sampling rate, channels, length, sample depth and tags of its source.
+
+    Args:
+        source: The .lace file, as a path or a binary file object.
+        target: A path, where the audio appears only when it is whole, or a binary file object.
+        codec: The model that made `source`. By default, the one that it names, if that is bundled or in the cache.
+        overwrite: Whether an existing `target` may be replaced.
+        start, end: The stretch to decode, in seconds. Damage outside it does not matter.
+        format: Such as `"flac"`. By default a path's suffix chooses, and a file object gets WAV.
+        salvage: Put silence in place of what is damaged, where that would otherwise be an error.
+        max_expansion: A file is refused if it asks for more samples than this for each of its bytes.
+
+    Returns:
+        With `salvage`, the gaps.
+    """
+    request = Request(start, end, salvage, max_expansion)
+    return decode(source, target, find_codec if codec is None else lambda *_: codec, request, overwrite, format)
+
+
+def decode(
+    source: PathOrFile,
+    target: PathOrFile,
+    find: FindCodec,
+    request: Request,
+    overwrite: bool = False,
+    kind: str | None = None,
+    more_tags: Mapping[str, str] | None = None,
+) -> list[Gap]:
+    """`decode_file`, for a caller that finds models in its own way or adds tags."""
+    suffix = Path(str(target)).suffix[1:].lower() if is_path(target) else ""
+    if kind and suffix and kind.lower() != suffix:
+        raise ValueError(f"The format {kind} contradicts the suffix of {target}.")
+    with open_input(source) as stream, open_output(target, overwrite, [source]) as output:
+        # What can be refused is refused before a model loads or a sample is written.
+        num_samples = count_samples(stream, request) if stream.seekable() else 0
+        timeline = _timeline(stream, request)
+        header, tags = timeline.header, {**timeline.reader.tags, **(more_tags or {})}
+        properties = AudioProperties(header.sampling_rate, header.channels, header.layout, header.depth, tags)
+        writer = AudioWriter(
+            output, name_of(target), kind or (suffix if is_path(target) else "wav"), properties, num_samples
+        )
+        check_codec(codec := find(header, stream.label), header, stream.label)
+        rate = header.sampling_rate
+        writer.write(with_progress(_decode_samples(timeline, codec), "Decoding", rate, num_samples / rate or None))
+    return timeline.gaps
+
+
+def count_samples(stream: Input, request: Request) -> int:
+    """The samples per channel that a file that can seek would decode to. This raises whatever is wrong with it."""
+    return _timeline(stream, request).survey()
+
+
+def find_codec(header: Header, name: str) -> LaceCodecModel:
+    """The model that a file names, if this machine has it."""
+    return load_named_codec(header.model, name)
+
+
+def check_codec(codec: LaceCodecModel, header: Header, name: str) -> None:
+    """Raise unless the file's tokens are this model's."""
+    if header.fingerprint not in codec.fingerprints():
+        raise ValueError(
+            f"{name} was made with another model: {header.model or 'a local one'}, fingerprint {header.fingerprint}. "
+            f"This model's fingerprint is {codec.fingerprint()}."
+        )
+    if (header.model_sampling_rate, header.hop_length) != (codec.config.sampling_rate, codec.config.hop_length):
+        raise ValueError(f"{name} was made with another model: its sampling rate or hop length differs.")
+
+
+def _timeline(stream: Input, request: Request) -> Timeline:
+    size = 0
+    if stream.seekable():
+        size = stream.size()
+        stream.seek(0)
+    return Timeline(LaceReader(stream, stream.label), request, size)
+
+
+def _decode_samples(timeline: Timeline, codec: LaceCodecModel) -> Iterator[Samples]:
+    """Yield `(samples, channels)` chunks: the timeline's part of what the whole file decodes to."""
+    header = timeline.header
+    rates = model_rate, rate = header.model_sampling_rate, header.sampling_rate
+    # The windows must lie where they do when the whole file is decoded.
+    window = codec.config.window_frames or timeline.frames.stop
+    origin = max(timeline.frames.start - math.ceil(_SEAM_SECONDS * header.frame_rate), 0) // window * window
+    # The resampler has to start on an instant that both rates have a sample at.
+    silence = origin * header.hop_length % (model_rate // math.gcd(*rates))
+    position = (origin * header.hop_length - silence) * rate // model_rate
+    seconds = (part.T.numpy() for audio in _decode_from(origin, timeline, codec) for part in audio.split(model_rate, 1))
+    chunks = itertools.chain([held := np.zeros((silence, header.channels), np.float32)], seconds)
+    held, padding = held[:0], header.samples_of(1) + 2
+    for chunk in itertools.chain(resample_stream(chunks, *rates, header.channels), [None]):
+        # The length comes last in a file, so what may be the padding of its last frame has to wait.
+        held = held if chunk is None else np.concatenate([held, chunk])
+        ready, held = np.split(held, [len(held) if chunk is None else max(len(held) - padding, 0)])
+        wanted = timeline.samples
+        yield ready[max(wanted.start - position, 0) : max(wanted.stop - position, 0)]
+        position += len(ready)
+        if position >= wanted.stop and timeline.request.end is not None and wanted:
+            return
+
+
+def _decode_from(origin: int, timeline: Timeline, codec: LaceCodecModel) -> Iterator[torch.Tensor]:
+    """Yield `(channels, samples)` at the model's rate, from frame `origin` on."""
+    header, first = timeline.header, max(origin - codec.config.context_frames, 0)
+    blocks = timeline.blocks(first)
+    if header.pairs:
+        blocks, for_steering = itertools.tee(blocks)
+    codes = (torch.tensor(block.codes[..., max(first - block.start, 0) :]) for block in blocks)
+    audio = (window.cpu() for window in codec.decode_windows(codes, origin - first, first))
+    if not header.pairs:
+        yield from audio
+        return
+    # Stereo is undone in whole blocks, so the first one gets silence up to the origin.
+    for opening in itertools.islice(for_steering, 1):
+        early = (origin - opening.start) * header.hop_length
+        padded = itertools.chain([torch.zeros(header.channels, early)], audio)
+        for channels in to_channels(padded, header, itertools.chain([opening], for_steering)):
+            yield channels[:, early:]
+            early = max(early - channels.shape[1], 0)

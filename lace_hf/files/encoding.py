@@ -1,0 +1,143 @@
+"""Audio to a .lace file."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, fields
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..audio import AUDIO_SUFFIXES, AudioProperties, AudioReader, Samples, open_audio, resample_stream
+from ..audio.stereo import stereo_pairs
+from ..codec.modeling_lace_codec import LaceCodecModel
+from ..codec.windows import Window, cut_windows, runs
+from ..format import Block, Ending, Header, LaceWriter
+from ..format.bitpacking import bit_width
+from ..format.contents import NO_CODE
+from ..quantization.options import OptionFields, Options
+from ..segmentation.durations import expand
+from ..utils.atomic import open_output
+from ..utils.streams import PathOrFile, is_path
+from .progress import with_progress
+from .streams import Mix, to_streams
+
+# Lossy formats overshoot full scale a little. A file far above it would come back clipped, not at its level.
+_LOUDEST = 2.0
+# One damaged byte costs a block. At low bitrates blocks are longer, so that their framing stays a small share.
+_BLOCK_SECONDS = 4.8
+_LONGEST_BLOCK_SECONDS = 15.0
+_LEAST_BLOCK_BITS = 12_000
+
+
+def encode_file(
+    source: PathOrFile, target: PathOrFile, codec: LaceCodecModel, overwrite: bool = False, **options: Any
+) -> None:
+    """Compress a recording of any sampling rate and channels into a .lace file.
+
+    Args:
+        source: A path or a binary file object, with audio or video that FFmpeg decodes.
+        target: A path, where the file appears only when it is whole, or a binary file object. Neither need seek.
+        codec: The model.
+        overwrite: Whether an existing `target` may be replaced.
+        options: As for `LaceCodecModel.encode`.
+    """
+    chosen = codec.config.options(**options)
+    if is_path(target) and Path(str(target)).suffix.lower() in AUDIO_SUFFIXES:
+        raise ValueError(f"{target} is the name of an audio file. End the output in .lace.")
+    with open_output(target, overwrite, [source]) as stream, open_audio(source) as audio:
+        header, num_samples = header_for(audio.properties, codec, chosen), 0
+
+        def counted() -> Iterator[Samples]:
+            nonlocal num_samples
+            for chunk in with_progress(_checked(audio), "Encoding", header.sampling_rate, audio.seconds):
+                num_samples += len(chunk)
+                yield chunk
+
+        writer = LaceWriter(stream, header, audio.properties.tags)
+        chunks = resample_stream(counted(), header.sampling_rate, header.model_sampling_rate, header.channels)
+        for block in _encode_blocks((torch.from_numpy(chunk.T) for chunk in chunks), header, codec, chosen):
+            writer.write(block)
+        writer.finish(Ending(num_samples, audio.input.content_hash(), settings_for(codec, chosen)))
+
+
+def header_for(source: AudioProperties, codec: LaceCodecModel, options: Options) -> Header:
+    """The header of the file that this model makes of such a recording."""
+    return Header(
+        sampling_rate=source.sampling_rate,
+        channels=source.channels,
+        model_sampling_rate=codec.config.sampling_rate,
+        hop_length=codec.config.hop_length,
+        codebook_size=codec.config.codebook_size,
+        num_quantizers=int(options.num_quantizers),
+        max_duration=int(options.max_duration),
+        layerwise=options.layerwise,
+        fingerprint=codec.fingerprint(),
+        model=codec.origin,
+        layout=source.layout,
+        depth=source.depth,
+        pairs=stereo_pairs(source.channels, source.layout),
+    )
+
+
+def settings_for(codec: LaceCodecModel, options: Options) -> dict[str, Any]:
+    """What decides the tokens and is not in the header, as JSON gives it back. A default is left out."""
+    in_header, defaults = {field.name for field in fields(Header)}, asdict(OptionFields())
+    values = {name: np.asarray(value).tolist() for name, value in asdict(options).items() if name not in in_header}
+    return {name: value for name, value in values.items() if value != defaults[name]} | {"weights": codec.digest()}
+
+
+def _checked(audio: AudioReader) -> Iterator[Samples]:
+    for chunk in audio.chunks():
+        if not np.isfinite(peak := np.abs(chunk).max()):
+            raise ValueError(f"{audio.input.label} holds NaN or infinite samples.")
+        if peak > _LOUDEST:
+            raise ValueError(f"{audio.input.label} has a sample of {peak:g}, where full scale is 1. Lower its level.")
+        yield chunk
+
+
+def _block_frames(header: Header, options: Options) -> int:
+    segment_bits = bit_width(header.codebook_size) + bit_width(header.max_duration)
+    bitrate = header.frame_rate * fmean(options.rates) * header.num_quantizers * segment_bits
+    seconds = min(max(_BLOCK_SECONDS, _LEAST_BLOCK_BITS / bitrate), _LONGEST_BLOCK_SECONDS)
+    return min(max(round(seconds * header.frame_rate), 1), header.max_block_frames)
+
+
+def _encode_blocks(
+    chunks: Iterable[torch.Tensor], header: Header, codec: LaceCodecModel, options: Options
+) -> Iterator[Block]:
+    """The model's windows are longer than the file's blocks, so that segments go where a whole window needs them."""
+    size, mixes = _block_frames(header, options), dict[int, Mix]()
+
+    def streams() -> Iterator[torch.Tensor]:
+        for index, (audio, mix) in enumerate(to_streams(chunks, header, size)):
+            mixes[index] = mix
+            yield audio
+
+    def tokens(frame: int) -> Iterator[torch.Tensor]:
+        for window in codec.audio_windows(streams()):
+            frames = range(frame, frame := frame - (window.start - window.stop) // header.hop_length)
+            is_coded = np.stack([mixes[each // size].is_coded for each in frames], 1)
+            yield _encode_window(window, is_coded, codec, options)
+
+    for index, (values, _, stop) in zip(itertools.count(), cut_windows(tokens(0), size, 0)):
+        codes, ends = values[..., :stop].numpy()
+        yield Block(index * size, codes, ends.astype(bool), mixes.pop(index).steering)
+
+
+def _encode_window(window: Window, is_coded: np.ndarray, codec: LaceCodecModel, options: Options) -> torch.Tensor:
+    """`(2, streams, layers, frames)`: the codes and the ends of a `Block`, where `(streams, frames)` `is_coded`."""
+    hop, context = codec.config.hop_length, codec.config.context_frames * codec.config.hop_length
+    codes = torch.full((len(is_coded), options.num_quantizers, is_coded.shape[1]), NO_CODE)
+    ends = torch.zeros_like(codes)
+    for stream, audio in enumerate(window.values):
+        for first, last in runs(is_coded[stream]):
+            start, stop = window.start + first * hop, min(window.start + last * hop, window.stop)
+            skipped = max(start - context, 0)
+            run = Window(audio[skipped : stop + context], start - skipped, stop - skipped)
+            own_codes, durations = (each.cpu() for each in codec.encode_window(run, options))
+            codes[stream, :, first:last] = expand(own_codes, durations)
+            ends[stream, :, first:last].scatter_(1, durations.cumsum(1) - 1, 1)
+    return torch.stack([codes, ends])

@@ -1,0 +1,22 @@
+"""Progress through audio."""
+
+from collections.abc import Iterable, Iterator
+
+from tqdm.auto import tqdm
+
+from ..audio import Samples
+
+
+def with_progress(
+    chunks: Iterable[Samples], label: str, sampling_rate: int, seconds: float | None
+) -> Iterator[Samples]:
+    """Pass `(samples, channels)` chunks on, and show how far they are through `seconds`, if that is known."""
+    known = "{l_bar}{bar}| {n:.0f}/{total:.0f} s of audio [{elapsed}<{remaining}]"
+    layout = known if seconds else "{desc}: {n:.0f} s of audio [{elapsed}]"
+    with tqdm(desc=label, total=seconds, bar_format=layout, delay=2, leave=False) as progress:
+        for chunk in chunks:
+            yield chunk
+            done = len(chunk) / sampling_rate
+            # The length that a file states can be too short.
+            progress.total = seconds and max(seconds, progress.n + done)
+            progress.update(done)

@@ -1,0 +1,137 @@
+"""The content of each kind of record in version 2. Unpacking one that makes no sense is a `ValueError`."""
+
+import json
+from collections.abc import Mapping
+
+import numpy as np
+
+from .bitpacking import bit_width, pack, packed_size, unpack
+from .boundaries import Ends, pack_ends, unpack_ends
+from .contents import DEPTHS, NO_CODE, STEREO_BANDS, Block, Ending, Header, Steering
+from .fields import Fields, number, sized, text
+
+VERSION = 2
+
+_FINGERPRINT_BYTES = 12
+_MOST_SETTINGS_BYTES = 2**16
+_NUMBERS = (
+    "sampling_rate",
+    "channels",
+    "model_sampling_rate",
+    "hop_length",
+    "codebook_size",
+    "num_quantizers",
+    "max_duration",
+    "layerwise",
+)
+
+
+def pack_header(header: Header) -> bytes:
+    numbers = [VERSION, *(int(getattr(header, name)) for name in _NUMBERS), DEPTHS.index(header.depth)]
+    names = bytes.fromhex(header.fingerprint) + text(header.model) + text(header.layout)
+    return b"".join(map(number, numbers)) + names + sized(b"".join(map(bytes, header.pairs)))
+
+
+def unpack_header(payload: bytes) -> Header:
+    fields = Fields(payload)
+    if (version := fields.number()) != VERSION:
+        raise ValueError(f"It has format version {version}, which needs a newer lace-hf.")
+    numbers = {name: fields.number() for name in _NUMBERS}
+    if (depth := fields.number()) >= len(DEPTHS):
+        raise ValueError(f"There is no sample depth number {depth}.")
+    fingerprint, model, layout = fields.take(_FINGERPRINT_BYTES).hex(), fields.text(), fields.text()
+    paired = fields.sized()[:256]
+    pairs = tuple(zip(paired[::2], paired[1::2], strict=True))
+    return Header(**numbers, fingerprint=fingerprint, model=model, layout=layout, depth=DEPTHS[depth], pairs=pairs)  # type: ignore[arg-type]
+
+
+def pack_tags(tags: Mapping[str, str]) -> bytes:
+    return b"".join(text(name) + text(value) for name, value in tags.items())
+
+
+def unpack_tags(payload: bytes) -> dict[str, str]:
+    fields, tags = Fields(payload), {}
+    while fields.left:
+        name = fields.text()
+        tags[name] = fields.text()
+    return tags
+
+
+def pack_ending(ending: Ending) -> bytes:
+    settings = json.dumps(ending.settings, separators=(",", ":"))
+    return number(ending.num_samples) + sized(bytes.fromhex(ending.source_hash)) + text(settings)
+
+
+def unpack_ending(payload: bytes) -> Ending:
+    fields = Fields(payload[:_MOST_SETTINGS_BYTES])
+    num_samples, source_hash = fields.number(), fields.sized().hex()
+    try:
+        settings = json.loads(fields.text())
+    except RecursionError as error:
+        raise ValueError("the settings are nested too deeply") from error
+    if not isinstance(settings, dict):
+        raise ValueError("the settings are not a JSON object")
+    return Ending(num_samples, source_hash, settings)
+
+
+def pack_block(block: Block, header: Header) -> bytes:
+    is_coded = block.codes[:, 0, 0] != NO_CODE
+    codes, ends = block.codes[is_coded], block.ends[is_coded]
+    return b"".join(
+        [
+            number(block.start),
+            number(block.stop - block.start),
+            np.packbits(is_coded).tobytes() if header.channels > 1 else b"",
+            *(_pack_steering(changes) for changes in block.steering),
+            sized(pack_ends(ends if header.layerwise else ends[:, :1], header.max_duration)),
+            pack(codes[_starts(ends)], bit_width(header.codebook_size)),
+        ]
+    )
+
+
+def unpack_block(payload: bytes, header: Header) -> Block:
+    fields, code_bits = Fields(payload), bit_width(header.codebook_size)
+    start, num_frames = fields.number(), fields.number()
+    if not 1 <= num_frames <= header.max_block_frames or header.samples_of(start) > 2**48:
+        raise ValueError("its place or its length is impossible")
+    is_coded = np.ones(1, bool)
+    if header.channels > 1:
+        is_coded = unpack(fields.take(packed_size(header.channels, 1)), header.channels, 1).astype(bool)
+    steering = tuple(_unpack_steering(fields, num_frames) for _ in header.pairs)
+    packed_ends, shape = fields.sized(), (int(is_coded.sum()), header.num_quantizers, num_frames)
+    # This comes before any work that the numbers alone could ask for.
+    if not 0 < packed_size(shape[0] * shape[1] * -(-num_frames // header.max_duration), code_bits) <= fields.left:
+        raise ValueError("it has too few codes")
+
+    stored_shape = shape if header.layerwise else (shape[0], 1, num_frames)
+    ends = np.broadcast_to(unpack_ends(packed_ends, stored_shape, header.max_duration), shape)
+    starts = _starts(ends)
+    if packed_size(count := int(starts.sum()), code_bits) != fields.left:
+        raise ValueError("its codes do not fit its durations")
+    codes = unpack(fields.take(fields.left), count, code_bits)
+    if codes.max() >= header.codebook_size:
+        raise ValueError("a code is outside the codebook")
+    whole = (header.channels, *shape[1:])
+    block = Block(start, np.full(whole, NO_CODE), np.zeros(whole, bool), steering)
+    block.codes[is_coded], block.ends[is_coded] = codes[starts.cumsum() - 1].reshape(shape), ends
+    return block
+
+
+def _starts(ends: Ends) -> Ends:
+    """True where a code is stored. A block repeats the code of a segment that runs into it, and so stands alone."""
+    return np.concatenate([np.ones_like(ends[..., :1]), ends[..., :-1]], -1)
+
+
+def _pack_steering(changes: tuple[Steering, ...]) -> bytes:
+    rows = (number(each.frame) + each.delay.to_bytes(1, signed=True) + each.angles + each.phases for each in changes)
+    return number(len(changes)) + b"".join(rows)
+
+
+def _unpack_steering(fields: Fields, num_frames: int) -> tuple[Steering, ...]:
+    changes: list[Steering] = []
+    for _ in range(fields.number()):
+        frame, delay = fields.number(), int.from_bytes(fields.take(1), signed=True)
+        if not (changes[-1].frame < frame < num_frames if changes else frame == 0):
+            raise ValueError("its steering is out of order")
+        changes.append(Steering(frame, delay, fields.take(STEREO_BANDS), fields.take(STEREO_BANDS)))
+    return tuple(changes)

@@ -1,0 +1,94 @@
+"""Reading a .lace file of any version, front to back."""
+
+import math
+from collections.abc import Iterator
+
+from . import version1
+from .contents import MAGIC, Block, Damage, Ending, Header, LaceFileError
+from .scanner import Readable, Scanner
+from .version1 import Version1
+from .version2 import Version2
+
+# Such as the newline that an editor or a transfer adds.
+_MOST_BYTES_AFTER_END = 4096
+
+
+class LaceReader:
+    """Reads the header of a stream, and then, when it is iterated, each `Block` and the `Damage` between them.
+
+    It holds about one block at a time, and never seeks.
+
+    Args:
+        name: What errors call the file.
+    """
+
+    def __init__(self, stream: Readable, name: str = "The file") -> None:
+        self.name, self._scanner = name, Scanner(stream)
+        lead = self._scanner.get(0, len(version1.LEAD))
+        try:
+            self._file: Version1 | Version2 = (
+                Version1(self._scanner) if lead == version1.LEAD else Version2(self._scanner)
+            )
+            if self._file.header is None and self._file.version == 1:
+                # The number of the version may be what is damaged.
+                self._file = Version2(self._scanner)
+        except ValueError as error:
+            raise LaceFileError(f"{name} has an invalid header. {error}") from error
+        if self._file.header is None:
+            raise LaceFileError(f"{name} {_why_no_header(lead)}.")
+        self.header: Header = self._file.header
+        self.version, self.tags = self._file.version, self._file.tags
+
+    @property
+    def ending(self) -> Ending | None:
+        """The length and the record of the source. Version 2 has them only once it has been read to its end."""
+        return self._file.ending
+
+    @property
+    def bytes_read(self) -> int:
+        return self._scanner.bytes_read
+
+    def __iter__(self) -> Iterator[Block | Damage]:
+        stop: int | None = 0
+        try:
+            for item in self._file.contents(self.header):
+                stop = item.stop
+                yield item
+        except LaceFileError as error:
+            raise LaceFileError(f"{self.name} is damaged. {error}") from error
+        if stop is not None:
+            rest = self._scanner.get(self._file.position, _MOST_BYTES_AFTER_END + 1)
+            if MAGIC in rest or len(rest) > _MOST_BYTES_AFTER_END:
+                yield Damage(stop, stop, "other data follows its end, as when files are joined")
+
+    def blocks(self) -> Iterator[Block]:
+        """Yield the blocks of a whole file. Any damage is an error."""
+        for item in self:
+            if isinstance(item, Damage):
+                raise self.error(item)
+            yield item
+
+    def seconds(self, damage: Damage) -> tuple[float, float | None]:
+        """When the damage starts and stops. Rounded outwards, they serve as the `end` and `start` of the rest."""
+        start, rate = damage.start, self.header.frame_rate
+        stop = None if damage.stop is None else math.ceil(100 * damage.stop / rate - 1e-6) / 100
+        return math.floor(100 * start / rate + 1e-6) / 100, stop
+
+    def describe(self, damage: Damage) -> str:
+        """Such as "from 4.80 to 9.60 s: a block is missing"."""
+        start, stop = self.seconds(damage)
+        if damage.stop == damage.start:
+            return f"at {start:.2f} s, with no audio lost: {damage.reason}"
+        return (f"after {start:.2f} s" if stop is None else f"from {start:.2f} to {stop:.2f} s") + f": {damage.reason}"
+
+    def error(self, damage: Damage) -> LaceFileError:
+        """The error to raise for this damage."""
+        return LaceFileError(f"{self.name} is damaged {self.describe(damage)}. `lace decode --salvage` gives the rest.")
+
+
+def _why_no_header(lead: bytes) -> str:
+    if not lead or not MAGIC.startswith(lead[: len(MAGIC)]):
+        return f"is not a .lace file: it does not start with {MAGIC.decode()}"
+    if (version := int.from_bytes(lead[len(MAGIC) :], "little")) > Version2.version:
+        return f"has format version {version}. It is damaged, or needs a newer lace-hf"
+    return "is truncated or damaged: it has no whole header"

@@ -1,0 +1,57 @@
+"""Looking ahead in a stream that may be a pipe."""
+
+from typing import Protocol
+
+from .contents import LaceFileError
+
+_CHUNK = 2**16
+_FAILED_BYTES_ALLOWED = 2**26
+_FAILED_BYTES_PER_BYTE = 16
+
+
+class Readable(Protocol):
+    def read(self, size: int, /) -> bytes: ...
+
+
+class Scanner:
+    """A stream's bytes by their position. They are held from when they are read until they are released."""
+
+    def __init__(self, stream: Readable) -> None:
+        self._stream, self._held, self._start, self._failed = stream, bytearray(), 0, 0
+
+    @property
+    def bytes_read(self) -> int:
+        return self._start + len(self._held)
+
+    def reaches(self, position: int) -> bool:
+        """Whether the stream has this many bytes."""
+        while self.bytes_read < position and (data := self._stream.read(_CHUNK)):
+            self._held += data
+        return self.bytes_read >= position
+
+    def get(self, position: int, size: int) -> bytes:
+        """`size` bytes, or fewer at the end of the stream."""
+        self.reaches(position + size)
+        return bytes(self._held[position - self._start : position - self._start + size])
+
+    def find(self, marker: bytes, position: int, limit: int | None = None) -> int | None:
+        """Where `marker` next starts. With no `limit` on the search, the bytes before it are released on the way."""
+        while (found := self._held.find(marker, position - self._start)) < 0:
+            position = max(position, self.bytes_read - len(marker) + 1)
+            if limit is None:
+                self.release(position)
+            if (limit is not None and position > limit) or not self.reaches(self.bytes_read + 1):
+                return None
+        return self._start + found
+
+    def release(self, position: int) -> None:
+        """Forget the bytes before `position`."""
+        count = min(position - self._start, len(self._held))
+        del self._held[:count]
+        self._start += count
+
+    def count_failure(self, size: int) -> None:
+        """Count bytes that were checked in vain, and give up if they are too many. False starts can overlap."""
+        self._failed += size
+        if self._failed > _FAILED_BYTES_ALLOWED + _FAILED_BYTES_PER_BYTE * self.bytes_read:
+            raise LaceFileError("It has too many false starts of blocks to be searched.")

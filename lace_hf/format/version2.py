@@ -1,0 +1,156 @@
+"""Version 2: a row of records, each of which can be found and checked on its own."""
+
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import BinaryIO, NamedTuple
+
+from ..utils.streams import write_all
+from . import payloads
+from .contents import MAGIC, Block, Damage, Ending, Header
+from .fields import Fields, sized
+from .scanner import Scanner
+
+LEAD = MAGIC + payloads.VERSION.to_bytes(2, "little")
+
+_SYNC = b"\xac\xe2"
+_HEADER, _TAGS, _BLOCK, _END = b"HTBE"
+_CHECKSUM_BYTES = 4
+_MAX_PAYLOAD = 2**25
+# How far a reader looks for a copy of a damaged header.
+_HEADER_SEARCH = 2**26
+_FIRST_SPARE_HEADER = 2**14
+
+
+class LaceWriter:
+    """Writes a file front to back, so `stream` may be a pipe. A file whose writer never finishes has no end."""
+
+    def __init__(self, stream: BinaryIO, header: Header, tags: Mapping[str, str] | None = None) -> None:
+        self.stream, self.header, self.size = stream, header, 0
+        self._header = record(_HEADER, payloads.pack_header(header))
+        self._tags = record(_TAGS, payloads.pack_tags(tags)) if tags else b""
+        self._write(LEAD + self._header + self._tags)
+        self._next_copy = 0
+
+    def write(self, block: Block) -> None:
+        """Add the block that follows the last."""
+        self._write(record(_BLOCK, payloads.pack_block(block, self.header)))
+        # Damage to the header would cost everything. Its copies thin out, so they take next to no room.
+        if self.size >= self._next_copy:
+            self._write(self._header + self._tags)
+            self._tags, self._next_copy = b"", max(4 * self.size, _FIRST_SPARE_HEADER)
+
+    def finish(self, ending: Ending) -> None:
+        self._write(record(_END, payloads.pack_ending(ending)))
+
+    def _write(self, data: bytes) -> None:
+        write_all(self.stream, data)
+        self.stream.flush()
+        self.size += len(data)
+
+
+def record(kind: int, payload: bytes) -> bytes:
+    """The bytes of one record."""
+    if len(payload) > _MAX_PAYLOAD:
+        raise ValueError(f"A .lace file holds at most {_MAX_PAYLOAD:,} bytes of tags, or in a block.")
+    body = bytes([kind]) + sized(payload)
+    return _SYNC + body + zlib.crc32(body).to_bytes(_CHECKSUM_BYTES, "little")
+
+
+class _Record(NamedTuple):
+    kind: int
+    payload: bytes
+    stop: int
+    follows_damage: bool
+
+
+class Version2:
+    """Reads a file of version 2. Where it finds no header, `header` is None."""
+
+    version = payloads.VERSION
+
+    def __init__(self, scanner: Scanner) -> None:
+        self._scanner, self.position = scanner, 0
+        self.ending: Ending | None = None
+        self.header, self.tags = self._read_start()
+
+    def contents(self, header: Header) -> Iterator[Block | Damage]:
+        """Yield the blocks in order, and the damage between them."""
+        frame, reason = 0, None
+        for kind, payload, stop, follows_damage in self._records():
+            self.position = stop
+            reason = reason or ("some bytes fail their checksum" if follows_damage else None)
+            if kind == _HEADER and payload != payloads.pack_header(header):
+                yield Damage(frame, None, "it is truncated, and another .lace file follows")
+                return
+            try:
+                item = self._unpack(kind, payload, header, frame)
+            except ValueError as error:
+                item, reason = None, reason or f"a record is invalid, as {error}"
+            if item is None:
+                continue
+            start = item.start if isinstance(item, Block) else header.frames_of(item.num_samples)
+            if reason or start > frame:
+                yield Damage(frame, start, reason or "a block is missing")
+            if isinstance(item, Ending):
+                self.ending = item
+                return
+            frame, reason = item.stop, None
+            yield item
+        yield Damage(frame, None, "it is truncated, or its end is damaged")
+
+    def _unpack(self, kind: int, payload: bytes, header: Header, frame: int) -> Block | Ending | None:
+        """The record that comes after `frame` frames, if it is one that moves the audio on."""
+        if kind == _BLOCK:
+            if (block := payloads.unpack_block(payload, header)).start < frame:
+                raise ValueError("it is out of order")
+            return block
+        if kind == _END:
+            if header.frames_of((ending := payloads.unpack_ending(payload)).num_samples) < frame:
+                raise ValueError("its length does not fit the blocks")
+            return ending
+        if kind == _TAGS:
+            payloads.unpack_tags(payload)
+        elif kind != _HEADER and not bytes([kind]).islower():
+            raise ValueError("its kind is unknown")
+        return None
+
+    def _read_start(self) -> tuple[Header | None, dict[str, str]]:
+        header, tags, is_damaged, blocks = None, dict[str, str](), False, 0
+        for kind, payload, stop, follows_damage in self._records(_HEADER_SEARCH):
+            is_damaged, blocks = is_damaged or follows_damage, blocks + (kind == _BLOCK)
+            if kind == _HEADER and header is None:
+                header = payloads.unpack_header(payload)
+            elif kind == _TAGS and not tags:
+                with suppress(ValueError):  # `contents` reports it.
+                    tags = payloads.unpack_tags(payload)
+            # The spare header and tags lie after the first block.
+            if kind == _END or stop > _HEADER_SEARCH or (header and blocks > is_damaged):
+                break
+        return header, tags
+
+    def _records(self, limit: int | None = None) -> Iterator[_Record]:
+        """The records that pass their checksums, from the start of the file."""
+        scanner = self._scanner
+        position = len(LEAD) if scanner.get(0, len(LEAD)) == LEAD else 0
+        expected = position or None
+        while (found := scanner.find(_SYNC, position, limit)) is not None:
+            position = found + 1
+            if limit is None:
+                scanner.release(found)
+            # No more than the shortest record has, so that a pipe is not waited for in vain.
+            fields = Fields(scanner.get(found + len(_SYNC), 2 + _CHECKSUM_BYTES))
+            try:
+                (kind,), size = fields.take(1), fields.number()
+            except ValueError:
+                continue
+            body_size = fields.position + size
+            stop = found + len(_SYNC) + body_size + _CHECKSUM_BYTES
+            if size > _MAX_PAYLOAD or not scanner.reaches(stop):
+                continue
+            body = scanner.get(found + len(_SYNC), body_size)
+            if zlib.crc32(body) == int.from_bytes(scanner.get(stop - _CHECKSUM_BYTES, _CHECKSUM_BYTES), "little"):
+                yield _Record(kind, body[fields.position :], stop, found != expected)
+                position = expected = stop
+            else:
+                scanner.count_failure(body_size)
