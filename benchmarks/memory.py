@@ -3,7 +3,9 @@
 import argparse
 import itertools
 import multiprocessing
+import os
 import resource
+import subprocess
 import sys
 import tempfile
 import time
@@ -35,37 +37,50 @@ def in_new_processes(function: Callable[..., list[str]], cases: list[tuple[Any, 
         return [pool.submit(function, *case).result() for case in cases]
 
 
-def write_minutes(path: Path, minutes: int, sampling_rate: int) -> None:
+def write_minutes(path: Path, minutes: int, sampling_rate: int, channels: int = 1) -> None:
+    """In stereo, two talkers are in both channels, which is the most work."""
     minute = np.resize(read_mono(DEMO_CLIP, sampling_rate), 60 * sampling_rate)
+    talkers = np.stack([minute, np.roll(minute, 3 * sampling_rate)], 1)
+    samples = minute[:, None] if channels == 1 else talkers @ np.array([[0.7, 0.3], [0.3, 0.7]], np.float32)
     with path.open("wb") as stream:
-        AudioWriter(stream, path.name, "wav", AudioProperties(sampling_rate)).write([minute[:, None]] * minutes)
+        AudioWriter(stream, path.name, "wav", AudioProperties(sampling_rate, channels)).write([samples] * minutes)
+
+
+def through_pipe(convert: Callable[..., object], source: Path, codec: lace_hf.LaceCodecModel) -> None:
+    with subprocess.Popen(["cat", source], stdout=subprocess.PIPE) as process, Path(os.devnull).open("wb") as sink:
+        convert(process.stdout, sink, codec)
 
 
 def job(name: str, model: str, folder: Path, minutes: int) -> Callable[[], object]:
-    """`encode_file`, `decode_file`, or `encode` on one tensor with the segmenter of this name."""
-    codec = lace_hf.load_codec(model)
-    if name == "encode_file":
-        return lambda: lace_hf.encode_file(folder / f"{minutes}.wav", folder / f"{minutes}.lace", codec)
-    if name == "decode_file":
-        return lambda: lace_hf.decode_file(folder / f"{minutes}.lace", folder / f"{minutes}.wav", codec, True)
+    """`encode_file` or `decode_file`, perhaps `from a pipe`, or `encode` on one tensor with this segmenter."""
+    codec, audio_file, lace_file = lace_hf.load_codec(model), folder / f"{minutes}.wav", folder / f"{minutes}.lace"
+    jobs: dict[str, Callable[[], object]] = {
+        "encode_file": lambda: lace_hf.encode_file(audio_file, lace_file, codec),
+        "encode_file from a pipe": lambda: through_pipe(lace_hf.encode_file, audio_file, codec),
+        "decode_file": lambda: lace_hf.decode_file(lace_file, audio_file, codec, True),
+        "decode_file from a pipe": lambda: through_pipe(lace_hf.decode_file, lace_file, codec),
+    }
+    if name in jobs:
+        return jobs[name]
     rate = codec.config.sampling_rate
     audio = torch.from_numpy(np.resize(read_mono(DEMO_CLIP, rate), 60 * rate * minutes))
     return lambda: codec.encode(audio[None, None], segmenter=name)
 
 
 def measure(name: str, model: str, folder: Path, minutes: int) -> list[str]:
-    run, start = job(name, model, folder, minutes), time.perf_counter()
+    run, start = job(name, model, folder, minutes), time.process_time()
     run()
-    return [name, str(minutes), f"{peak_megabytes():.0f}", f"{(time.perf_counter() - start) / minutes:.2f}"]
+    return [name, str(minutes), f"{peak_megabytes():.0f}", f"{(time.process_time() - start) / minutes:.2f}"]
 
 
-def main(model: str, minutes: list[int], segmenters: list[str]) -> None:
+def main(model: str, minutes: list[int], segmenters: list[str], channels: int, pipes: bool) -> None:
     with tempfile.TemporaryDirectory() as folder:
         for length in minutes:
-            write_minutes(Path(folder, f"{length}.wav"), length, 44_100)
-        cases = itertools.product(["encode_file", "decode_file", *segmenters], minutes)
+            write_minutes(Path(folder, f"{length}.wav"), length, 44_100, channels)
+        files = [name + way for name in ("encode_file", "decode_file") for way in ("", " from a pipe")[: 1 + pipes]]
+        cases = itertools.product([*files, *segmenters], minutes)
         rows = in_new_processes(measure, [(name, model, Path(folder), length) for name, length in cases])
-    print(hardware(), markdown_table(["job", "minutes", "peak MB", "seconds per minute"], rows), sep="\n\n")
+    print(hardware(), markdown_table(["job", "minutes", "peak MB", "CPU seconds per minute"], rows), sep="\n\n")
 
 
 if __name__ == "__main__":
@@ -73,4 +88,6 @@ if __name__ == "__main__":
     parser.add_argument("--model", default=DEFAULT_CODEC)
     parser.add_argument("--minutes", type=int, nargs="+", default=[1, 60])
     parser.add_argument("--segmenters", nargs="*", choices=SEGMENTERS, default=[], help="also encode one long tensor")
+    parser.add_argument("--channels", type=int, choices=[1, 2], default=1)
+    parser.add_argument("--pipes", action="store_true", help="also read each file from a pipe")
     main(**vars(parser.parse_args()))

@@ -1,4 +1,5 @@
 import os
+import re
 
 import pytest
 import soundfile
@@ -18,6 +19,27 @@ torch.set_num_threads(1)
 # Seeded, and with no deadline: the first example compiles the kernels.
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--only-skip", metavar="PATTERN", help="fail any test that skips for a reason that does not match")
+
+
+def _fail_unexpected_skip(report, config):
+    allowed = config.getoption("--only-skip")
+    if allowed and report.skipped and not re.search(allowed, str(report.longrepr)):
+        report.outcome, report.longrepr = "failed", f"This skip was not expected: {report.longrepr}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return _fail_unexpected_skip((yield), item.config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return _fail_unexpected_skip((yield), collector.config)
 
 
 @pytest.fixture(scope="session")

@@ -8,6 +8,7 @@ import pytest
 import soundfile
 from scipy import stats
 
+from lace_hf.audio import AudioWriter
 from lace_hf.cli.main import run
 from lace_hf.listening.key import Key
 from lace_hf.listening.ratings import checksum
@@ -59,8 +60,8 @@ class TestCreate:
         assert os.name != "posix" or (tmp_path / "test.json").stat().st_mode & 0o077 == 0
 
     def test_files_are_made_in_the_order_of_their_random_names(self, create, systems, monkeypatch):
-        made, write = [], soundfile.write
-        monkeypatch.setattr(soundfile, "write", lambda path, *rest: made.append(path.name) or write(path, *rest))
+        made, write = [], AudioWriter.write
+        monkeypatch.setattr(AudioWriter, "write", lambda self, chunks: made.append(self.name) or write(self, chunks))
         create(*systems, "--reference", systems[0])
         assert made == sorted(made)
         assert len(made) == 6

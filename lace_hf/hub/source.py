@@ -104,11 +104,11 @@ class Source:
             raise ValueError(f"{self} names a file outside its own folder: {name}.")
         if self.folder is not None:
             return path if (path := self.folder.joinpath(*parts)).is_file() else None
-        if (path := self._from_hub("/".join(parts))) is None:
+        if (cached := self._from_hub("/".join(parts))) is None:
             return None
         # The cache keeps a repository's files in a folder named after their commit.
-        self.revision = path.parents[len(parts) - 1].name
-        return path
+        self.revision = cached.parents[len(parts) - 1].name
+        return cached
 
     def _from_hub(self, name: str) -> Path | None:
         reason = "it is not in the cache"

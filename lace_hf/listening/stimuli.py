@@ -56,7 +56,9 @@ def write_stimulus(path: Path, clip: Samples, length: int, sampling_rate: int) -
     dither = np.random.default_rng().triangular(-1, 0, 1, length)
     samples = np.round(32_767 * np.pad(clip, (0, length - len(clip))) + dither) / 32_768
     with path.open("wb") as stream:
-        AudioWriter(stream, path.name, "wav", AudioProperties(sampling_rate)).write([samples[:, None]])
+        AudioWriter(stream, path.name, "wav", AudioProperties(sampling_rate)).write(
+            [samples[:, None].astype(np.float32)]
+        )
 
 
 def _at_standard_loudness(clip: Samples, sampling_rate: int) -> Samples:

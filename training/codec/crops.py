@@ -17,6 +17,8 @@ from torch.utils.data import DataLoader, IterableDataset
 from lace_hf.audio import Samples, mix_down, open_audio
 from lace_hf.data.speech import LIBRITTS, Speech, has_libritts_splits, load_speech
 
+from .unreadable import batch_of_readable, finite, reading
+
 
 @dataclass
 class CropRecipe:
@@ -110,11 +112,9 @@ class _Cropper:
 
     def _cut(self, row: dict[str, Any], rng: np.random.Generator) -> Samples:
         length = round(self.recipe.seconds * self.sampling_rate)
-        with open_audio(row["audio"]) as audio:
+        with reading(row), open_audio(row["audio"]) as audio:
             rate = round(audio.properties.sampling_rate * _draw(rng, self.recipe.speed))
-            samples = mix_down(audio.random_excerpt(math.ceil(length * rate / self.sampling_rate), rng))
-        if not np.isfinite(samples).all():
-            raise ValueError(f"Clip {row['id']} holds NaN or infinite samples.")
+            samples = mix_down(finite(audio.random_excerpt(math.ceil(length * rate / self.sampling_rate), rng)))
         samples = soxr.resample(samples, rate, self.sampling_rate)[:length]
         return np.pad(samples, (0, length - len(samples)))
 
@@ -139,7 +139,11 @@ class _DrawnBatches:
     def __getitem__(self, number: int) -> torch.Tensor:
         rng = np.random.default_rng([*self.seed, number])
         picks = rng.choice(len(self.chances), self.cropper.recipe.batch_size, p=self.chances)
-        return self.cropper.batch([self.speech[int(pick)] for pick in picks], rng)
+        return batch_of_readable(
+            lambda rows: self.cropper.batch(rows, rng),
+            [self.speech[int(pick)] for pick in picks],
+            lambda: self.speech[int(rng.choice(len(self.chances), p=self.chances))],
+        )
 
 
 @dataclass
@@ -155,7 +159,7 @@ class _StreamedBatches(IterableDataset[torch.Tensor]):
         rng = np.random.default_rng([*self.seed, self.rank, worker.id if worker else 0])
         rows = self._rows()
         while batch := list(itertools.islice(rows, self.cropper.recipe.batch_size)):
-            yield self.cropper.batch(batch, rng)
+            yield batch_of_readable(lambda some: self.cropper.batch(some, rng), batch, lambda: next(rows))
 
     def _rows(self) -> Iterator[dict[str, Any]]:
         for epoch in itertools.count():

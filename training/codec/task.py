@@ -11,7 +11,6 @@ import numpy as np
 import torch
 
 from lace_hf import LaceCodecConfig, LaceCodecModel, calibrate_threshold, load_codec
-from lace_hf.audio import read_mono
 from lace_hf.conversion.espnet import read_part
 from lace_hf.data.speech import hub_id_of
 from lace_hf.hub.bundled import BUNDLED_CODECS
@@ -27,6 +26,7 @@ from .adversary import Adversary
 from .crops import crop_batches, load_splits
 from .losses import MelLoss
 from .recipe import MODEL_TERMS, CodecRecipe
+from .unreadable import readable_clips
 
 _VALIDATION_SECONDS = 15
 _LOGGED_CLIPS = 4
@@ -51,7 +51,7 @@ class CodecTask(Task):
         self.mel_loss = MelLoss(config.sampling_rate)
         self.adversary = _build_adversary(recipe) if recipe.discriminator.name else None
         self.speech, rows = load_splits(recipe.data)
-        clips = (read_mono(row["audio"], config.sampling_rate) for row in rows)
+        clips = readable_clips(rows, config.sampling_rate)
         self.validation_clips = [clip[: _VALIDATION_SECONDS * config.sampling_rate] for clip in clips if len(clip)]
         self.dataset_id = hub_id_of(recipe.data.source)
 
