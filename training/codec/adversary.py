@@ -97,7 +97,9 @@ def _layers(state: dict[str, torch.Tensor]) -> dict[str, dict[str, torch.Tensor]
     layers: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
     for key, tensor in state.items():
         path, _, name = re.sub(r"\.parametrizations\.weight\.", ".", key).rpartition(".")
-        layers[path][_WEIGHT_NORM.get(name, name)] = tensor
+        # torchaudio's spectrogram stores its window, which is no layer.
+        if name != "window":
+            layers[path][_WEIGHT_NORM.get(name, name)] = tensor
     for layer in layers.values():
         if "g" in layer:
             direction = layer.pop("v")

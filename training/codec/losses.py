@@ -6,7 +6,7 @@ import warnings
 import torch
 from torch import nn
 from torch.nn import functional as F
-from transformers.audio_utils import mel_filter_bank
+from torchaudio.transforms import MelScale, Spectrogram
 
 FeatureMaps = list[list[torch.Tensor]]
 """For each network of a discriminator, its feature maps and then its logits."""
@@ -20,25 +20,30 @@ class MelLoss(nn.Module):
 
     def __init__(self, sampling_rate: int) -> None:
         super().__init__()
-        for size in _FFT_SIZES:
-            with warnings.catch_warnings(action="ignore"):  # Short FFTs leave some bands empty, as in the recipes.
-                filters = mel_filter_bank(size // 2 + 1, 80, 0, sampling_rate / 2, sampling_rate, "slaney", "slaney")
-            self.register_buffer(f"filters_{size}", torch.from_numpy(filters).float(), persistent=False)
+        self.transforms = nn.ModuleList(_LogMel(size, sampling_rate) for size in _FFT_SIZES)
 
     def forward(self, decoded: torch.Tensor, audio: torch.Tensor) -> torch.Tensor:
         """Both are `(batch, samples)`."""
         total = audio.new_zeros(())
         with torch.autocast(audio.device.type, enabled=False):
-            for size in _FFT_SIZES:
-                error = self._log_mel(decoded, size) - self._log_mel(audio, size)
+            for size, log_mel in zip(_FFT_SIZES, self.transforms, strict=True):
+                error = log_mel(decoded.float()) - log_mel(audio.float())
                 total = total + error.abs().mean() + math.sqrt(size - 1) * error.square().mean()
         return total / sum(1 + math.sqrt(size - 1) for size in _FFT_SIZES)
 
-    def _log_mel(self, audio: torch.Tensor, size: int) -> torch.Tensor:
-        window = torch.hann_window(size, device=audio.device)
-        spectra = torch.view_as_real(torch.stft(audio.float(), size, window=window, return_complex=True))
-        magnitudes = spectra.square().sum(-1).clamp(min=_FLOOR).sqrt()
-        return (magnitudes.mT @ self.get_buffer(f"filters_{size}")).clamp(min=_FLOOR).log()
+
+class _LogMel(nn.Module):
+    def __init__(self, size: int, sampling_rate: int) -> None:
+        super().__init__()
+        self.power = Spectrogram(size, hop_length=size // 4)
+        with warnings.catch_warnings(action="ignore"):  # Short FFTs leave some bands empty, as in the recipes.
+            self.bands = MelScale(80, sampling_rate, n_stft=size // 2 + 1, norm="slaney", mel_scale="slaney")
+        # These are constants, and no part of a checkpoint.
+        self.power.register_buffer("window", self.power.window, persistent=False)
+        self.bands.register_buffer("fb", self.bands.fb, persistent=False)
+
+    def forward(self, audio: torch.Tensor) -> torch.Tensor:
+        return self.bands(self.power(audio).clamp(min=_FLOOR).sqrt()).clamp(min=_FLOOR).log()
 
 
 def least_squares(outputs: FeatureMaps, target: float) -> torch.Tensor:
