@@ -1,53 +1,120 @@
-"""Real `accelerate launch` runs."""
+"""Training runs: in this process, and under a real `accelerate launch`."""
 
+import json
 import os
+import runpy
 import socket
 import subprocess
 import sys
-from contextlib import contextmanager, suppress
+import tempfile
+import time
+from contextlib import ExitStack, contextmanager, suppress
 
 import psutil
+import pytest
+from accelerate.state import AcceleratorState
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from .helpers import ROOT
+from .helpers import ROOT, TINY
+
+CONFIGS = ROOT / "training/configs"
+_PATIENCE = 400
+
+
+def small_codec_run(speech, output_dir):
+    """Overrides that shrink any codec's recipe."""
+    return [
+        *(f"output_dir={output_dir}", f"data.source={speech}"),
+        *("data.batch_size=2", "data.seconds=0.2", "data.workers=0"),
+        *("data.validation_clips=2", "data.validation_speakers=[]"),
+        *("discriminator.width=0.03", "discriminator.warmup_steps=2", "log_every=1", "optimizer.warmup_steps=0"),
+    ]
+
+
+def from_scratch(backbone="spectral"):
+    fields = {"backbone_type": backbone, "num_codebooks": 4, "num_quantizers": 4, "codebook_size": 32, **TINY[backbone]}
+    return ["model=null", f"config={json.dumps(fields)}"]
+
+
+def train_here(recipe, *overrides):
+    """Run the script that suits a recipe in `CONFIGS`, on the CPU and without the cost of a new interpreter."""
+    script = "training.train_tts" if "tts" in (CONFIGS / recipe).name else "training.train_codec"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("sys.argv", [script, str(CONFIGS / recipe), *overrides])
+        patch.setenv("ACCELERATE_USE_CPU", "true")
+        # Accelerate keeps one precision and one device for the life of a process.
+        AcceleratorState._reset_state(reset_partial_state=True)
+        try:
+            runpy.run_module(script, run_name="__main__")
+        finally:
+            AcceleratorState._reset_state(reset_partial_state=True)
+
+
+class Machine:
+    """One `accelerate launch`, with all that it starts."""
+
+    def __init__(self, flags, command, on_gpu):
+        environment = {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}
+        environment |= {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+        environment |= {} if on_gpu else {"ACCELERATE_USE_CPU": "true", "CUDA_VISIBLE_DEVICES": ""}
+        self.output = tempfile.TemporaryFile("a+")  # noqa: SIM115 (`launched` closes it)
+        self.process = subprocess.Popen(
+            [sys.executable, "-m", "accelerate.commands.launch", *map(str, [*flags, *command])],
+            cwd=ROOT,
+            env=os.environ | environment,
+            stdout=self.output,
+            stderr=subprocess.STDOUT,
+        )
+
+    def printed(self):
+        self.output.seek(0)
+        return self.output.read()
+
+    def run_until(self, is_time):
+        deadline = time.monotonic() + _PATIENCE
+        while not is_time():
+            assert self.process.poll() is None, self.printed()[-5000:]
+            assert time.monotonic() < deadline, self.printed()[-5000:]
+            time.sleep(0.01)
+
+    def finish(self, succeeds=True):
+        """Wait for the end, and return what was printed. A hang fails the test."""
+        assert (self.process.wait(_PATIENCE) == 0) == succeeds, self.printed()[-5000:]
+        return self.printed()
+
+    def kill(self):
+        if self.process.poll() is None:
+            # A worker gets a process group of its own, so a signal to the launcher's would miss it.
+            for each in [*psutil.Process(self.process.pid).children(recursive=True), self.process]:
+                with suppress(psutil.NoSuchProcess):
+                    each.kill()
+            self.process.wait()
 
 
 @contextmanager
-def launched(script, *arguments, processes=1):
-    """Start a run on the CPU, and kill all of it on leaving."""
-    flags = ["--num_processes", "1"]
+def launched(*command, processes=1, on_gpu=False):
+    """Start a command with each process on a machine of its own, over loopback. Kill what is left on leaving."""
+    flags = ["--num_processes", processes, "--num_machines", processes]
     if processes > 1:
         with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
-        # Despite its name, this flag is how Accelerate starts several processes without MPI.
-        flags = ["--multi_gpu", "--num_processes", str(processes), "--main_process_port", str(port)]
-    command = [sys.executable, "-m", "accelerate.commands.launch", *flags, *(["--cpu"] * (processes == 1))]
-    environment = {"ACCELERATE_USE_CPU": "true", "OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}
-    environment |= {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    with subprocess.Popen(
-        [*command, *map(str, (script, *arguments))],
-        cwd=ROOT,
-        env=os.environ | environment,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    ) as process:
-        try:
-            yield process
-        finally:
-            # Each of several processes gets a group of its own, so a signal to ours would miss them.
-            with suppress(psutil.NoSuchProcess):
-                for each in [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]:
-                    with suppress(psutil.NoSuchProcess):
-                        each.kill()
+            flags += ["--main_process_ip", "127.0.0.1", "--main_process_port", probe.getsockname()[1]]
+        # Despite its name, this flag is how Accelerate joins several processes without MPI.
+        flags += ["--multi_gpu", "--same_network"]
+    elif not on_gpu:
+        flags += ["--cpu"]
+    with ExitStack() as stack:
+        started = []
+        for rank in range(processes):
+            started.append(Machine([*flags, "--machine_rank", rank], command, on_gpu))
+            stack.enter_context(started[-1].output)
+            stack.callback(started[-1].kill)
+        yield started
 
 
-def launch(script, *arguments, processes=1, succeeds=True):
-    """Run to the end, and return what was printed. A hang fails the test."""
-    with launched(script, *arguments, processes=processes) as process:
-        printed = process.communicate(timeout=400)[0]
-    assert (process.returncode == 0) == succeeds, printed[-5000:]
-    return printed
+def launch(*command, **where):
+    """Run to the end, and return what all the machines printed."""
+    with launched(*command, **where) as machines:
+        return "".join(machine.finish() for machine in machines)
 
 
 def tracked(output_dir):

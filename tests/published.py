@@ -1,10 +1,7 @@
 """Tiny codecs with random weights, made by the real implementations and laid out like the published ones."""
 
-import copy
-import importlib.machinery
 import json
-import sys
-import types
+import re
 import warnings
 
 import pytest
@@ -12,7 +9,7 @@ import torch
 import yaml
 from transformers import DacConfig, DacModel, EncodecConfig, EncodecModel
 
-from .helpers import enliven, fill_codebooks, speech
+from .helpers import enliven, fill_codebooks, speech, tiny_codec
 
 TRANSFORMERS_CODECS = {
     "descript/dac_16khz": {"sampling_rate": 16_000, "downsampling_ratios": [2, 4, 5, 8]},
@@ -56,26 +53,9 @@ def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
-class _Spectrogram(torch.nn.Module):
-    """As much of torchaudio's transform as ESPnet's discriminators use."""
-
-    def __init__(self, n_fft, hop_length, normalized=False, center=True, **unused):
-        super().__init__()
-        self.size, self.hop, self.normalized, self.center = n_fft, hop_length, normalized, center
-
-    def forward(self, audio):
-        window = torch.hann_window(self.size)
-        spectra = torch.stft(audio[:, 0], self.size, self.hop, window=window, center=self.center, return_complex=True)
-        return spectra[:, None] / (window.norm() if self.normalized else 1)
-
-
 def espnet_module(name):
-    """Import from the `espnet` package, with a stand-in for torchaudio, which has no build for every torch."""
-    stand_in = types.ModuleType("torchaudio")
-    stand_in.__spec__ = importlib.machinery.ModuleSpec("torchaudio", None)
-    stand_in.transforms = types.SimpleNamespace(Spectrogram=_Spectrogram)
-    with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(action="ignore"):
-        patch.setitem(sys.modules, "torchaudio", stand_in)
+    """Import from the `espnet` package, or skip. Only a test that compares with ESPnet may need it."""
+    with warnings.catch_warnings(action="ignore"):
         return pytest.importorskip(f"espnet2.{name}", reason="see tests/oracle-requirements.txt")
 
 
@@ -90,6 +70,24 @@ def espnet_params(kind):
         "quantizer_bins": 32,
         "quantizer_target_bandwidth": [2.0, 32.0],
     }
+
+
+def espnet_state(kind):
+    """The state dict of such a generator, made without ESPnet. test_conversion.py holds it to the real one's layout."""
+    params = espnet_params(kind)
+    network = {"num_filters": 2, "num_residual_layers": 3, "residual_kernel_size": 7, "use_causal_conv": False}
+    network["activation"] = params["encdec_activation"].lower()
+    codec, state = tiny_codec("seanet", latent_size=params["hidden_dim"], backbone_config=network), {}
+    for name, tensor in codec.backbone.network.state_dict().items():
+        # The decoder's transposed convolutions are every fifth layer.
+        is_transposed = re.match(r"decoder\.layers\.(3|8|13|18)\.conv", name)
+        name = name.replace(".conv.", ".convtr.convtr." if is_transposed else ".conv.conv.")
+        state[name.replace(".layers.", ".model.")] = tensor
+    for layer, codebook in enumerate(codec.codebooks):
+        buffers = {"inited": torch.ones(1), "cluster_size": torch.full((32,), 0.59)}
+        buffers |= {"embed": codebook.embed, "embed_avg": 0.59 * codebook.embed}
+        state |= {f"quantizer.vq.layers.{layer}._codebook.{name}": tensor for name, tensor in buffers.items()}
+    return state
 
 
 @torch.no_grad()
@@ -139,12 +137,12 @@ def pack_espnet(folder, kind, state, discriminator=None, **params):
     return folder
 
 
-def pack_authors(folder, state, base):
+def pack_authors(folder, state, base, run="exp/train_lace_dac"):
     """Write a generator's state dict as the authors' ESPnet3 recipe packs a fine-tuned model."""
-    folder.mkdir()
+    (folder / run).mkdir(parents=True)
     renamed = {name.replace("quantizer.vq.", "quantizer.rvq.vq.rvq."): tensor for name, tensor in state.items()}
-    stored = {f"model.codec.generator.{name}": tensor for name, tensor in copy.deepcopy(renamed).items()}
-    torch.save({"epoch": 3, "state_dict": stored}, folder / "last.ckpt")
-    (folder / "lace_model.yaml").write_text(yaml.safe_dump({"model": {"pretrained_model_tag": str(base)}}))
-    (folder / "meta.yaml").write_text(yaml.safe_dump({"files": {"model_file": "last.ckpt"}}))
+    stored = {f"model.codec.generator.{name}": tensor for name, tensor in renamed.items()}
+    torch.save({"epoch": 3, "state_dict": stored}, folder / run / "last.ckpt")
+    (folder / run / "lace_model.yaml").write_text(yaml.safe_dump({"model": {"pretrained_model_tag": str(base)}}))
+    (folder / "meta.yaml").write_text(yaml.safe_dump({"files": {"model_file": f"{run}/last.ckpt"}}))
     return folder

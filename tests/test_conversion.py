@@ -1,4 +1,5 @@
 import os
+import re
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from .published import (
     edit_json,
     espnet_generator,
     espnet_module,
+    espnet_state,
     pack_authors,
     pack_espnet,
     transformers_codec,
@@ -95,16 +97,33 @@ def test_an_old_espnet_dac_without_alphas_still_gets_snake(tmp_path):
     assert_same_at_rate_one(LaceCodecModel.from_backbone(pack_espnet(tmp_path, "dac", state)), generator)
 
 
-@torch.no_grad()
-def test_the_authors_checkpoints(tmp_path):
-    generator = espnet_generator("dac")
-    base = pack_espnet(tmp_path / "base", "dac", generator.state_dict())
-    for parameter in generator.decoder.parameters():
-        parameter *= 1.01
-    codec = LaceCodecModel.from_backbone(pack_authors(tmp_path / "tuned", generator.state_dict(), base))
+@pytest.mark.parametrize("kind", ["dac", "encodec"])
+def test_the_state_that_other_tests_use_is_laid_out_like_espnets(kind):
+    def layout(state):
+        spelt = {"parametrizations.weight.original0": "weight_g", "parametrizations.weight.original1": "weight_v"}
+        return {re.sub("|".join(spelt), lambda new: spelt[new[0]], name): each.shape for name, each in state.items()}
+
+    assert layout(espnet_state(kind)) == layout(espnet_generator(kind).state_dict())
+
+
+@pytest.mark.parametrize(("run", "settings"), [("exp/a", "exp/a"), ("exp/a", "."), (".", ".")])
+def test_the_authors_checkpoints(run, settings, tmp_path):
+    state = espnet_state("dac")
+    base = pack_espnet(tmp_path / "base", "dac", state)
+    state = {name: 1.01 * tensor for name, tensor in state.items()}
+    tuned = pack_authors(tmp_path / "tuned", state, base, run)
+    (tuned / run / "lace_model.yaml").rename(tuned / settings / "lace_model.yaml")
+    codec = LaceCodecModel.from_backbone(tuned)
     options = codec.config.options()
     assert (options.segmenter, options.compression_rate, options.num_quantizers) == ("dp", 0.3, 4)
-    assert_same_at_rate_one(codec, generator)
+    expected = LaceCodecModel.from_backbone(pack_espnet(tmp_path / "plain", "dac", state))
+    torch.testing.assert_close(codec.state_dict(), expected.state_dict(), atol=0, rtol=0)
+
+
+def test_an_authors_checkpoint_without_its_settings_says_where_they_belong(tmp_path):
+    (pack_authors(tmp_path, {}, "a/b", "exp/a") / "exp/a/lace_model.yaml").unlink()
+    with pytest.raises(FileNotFoundError, match=r"has no exp/a/lace_model\.yaml"):
+        LaceCodecModel.from_backbone(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -120,7 +139,7 @@ def test_the_authors_checkpoints(tmp_path):
 )
 def test_an_espnet_model_that_would_load_wrongly_is_refused(params, message, tmp_path):
     with pytest.raises(ValueError, match=message):
-        LaceCodecModel.from_backbone(pack_espnet(tmp_path, "dac", espnet_generator("dac").state_dict(), **params))
+        LaceCodecModel.from_backbone(pack_espnet(tmp_path, "dac", espnet_state("dac"), **params))
 
 
 def test_a_pickle_that_holds_code_is_not_run(tmp_path):

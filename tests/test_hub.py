@@ -11,7 +11,7 @@ from lace_hf import LaceCodecModel, describe_file, load_codec
 from lace_hf.cli.main import run
 
 from .helpers import ROOT, run_python, tiny_codec
-from .published import espnet_generator, pack_espnet, transformers_codec
+from .published import espnet_state, pack_espnet, transformers_codec
 from .stand_in_hub import serving
 
 
@@ -30,7 +30,7 @@ def online(hub, tmp_path):
 @pytest.fixture
 def measured(tmp_path, openslr):
     """A converted model's folder, and results that were measured on it."""
-    source = pack_espnet(tmp_path / "source", "dac", espnet_generator("dac").state_dict())
+    source = pack_espnet(tmp_path / "source", "dac", espnet_state("dac"))
     LaceCodecModel.from_backbone(source, base_model="espnet/libritts_dac_24k").save_pretrained(tmp_path / "model")
     (tmp_path / "model/training.json").write_text('{"steps": 1200, "dataset": "mythicinfinity/libritts"}')
     (tmp_path / "model/private-notes.txt").write_text("not for the Hub")
@@ -101,7 +101,7 @@ def test_push_to_hub_gives_a_complete_repository(hub, online, tiny, tmp_path):
 
 def test_decode_finds_the_very_model_from_the_header_and_runs_none_of_its_code(hub, online, tmp_path, wav):
     transformers_codec("descript/dac_24khz", tmp_path / "dac")
-    pack_espnet(tmp_path / "espnet", "dac", espnet_generator("dac").state_dict())
+    pack_espnet(tmp_path / "espnet", "dac", espnet_state("dac"))
     tiny_codec().save_pretrained(tmp_path / "lace")
     (tmp_path / "lace/lace_auto.py").write_text("raise SystemExit('this must never run')")
     names = {"dac": "descript/dac_24khz", "espnet": "espnet/libritts_dac_24k", "lace": "someone/codec"}

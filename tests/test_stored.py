@@ -23,7 +23,7 @@ from lace_hf.format import LaceReader
 
 from .helpers import ROOT, SMALL_MODEL, TINY, speech, tiny_codec, tiny_tts
 
-RELEASES = sorted((ROOT / "tests/fixtures").iterdir())
+RELEASES = sorted((ROOT / "tests/fixtures").glob("*[0-9]"))
 VOICES = {"tts": {}, "tts-small": SMALL_MODEL}
 each_release = pytest.mark.parametrize("folder", RELEASES, ids=lambda folder: folder.name)
 

@@ -1,3 +1,6 @@
+import runpy
+import sys
+
 import numpy as np
 import pytest
 
@@ -34,3 +37,13 @@ def test_the_folder_loads_resumes_and_is_not_taken_over(tmp_path):
     assert list(load_speech(tmp_path, "test")["text_normalized"]) == said[:2]
     with pytest.raises(FileExistsError, match="other sentences"):
         write_clips(clips[1:], tmp_path, readers)
+
+
+@pytest.mark.filterwarnings("ignore:.*found in sys.modules")
+def test_without_piper_the_script_says_how_to_get_it_and_writes_nothing(tmp_path, monkeypatch):
+    (tmp_path / "lines.txt").write_text("\n".join(LINES), encoding="utf-8")
+    monkeypatch.setitem(sys.modules, "piper", None)
+    monkeypatch.setattr("sys.argv", ["synthesize", f"{tmp_path}/lines.txt", f"{tmp_path}/speech", "--held-out=2"])
+    with pytest.raises(SystemExit, match=r"^synthesize: error: This script needs Piper: pip install piper-tts$"):
+        runpy.run_module("training.synthesize", run_name="__main__")
+    assert not (tmp_path / "speech").exists()

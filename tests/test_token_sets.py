@@ -1,6 +1,5 @@
 import json
 import shutil
-import time
 
 import datasets
 import pytest
@@ -13,7 +12,6 @@ from lace_hf.data.token_sets import read_tokens
 
 from .corpora import TEXTS, tokenize
 from .helpers import speech
-from .launching import launch, launched
 
 
 def test_tokenize_stores_the_tokens_and_how_they_were_made(corpus):
@@ -118,24 +116,3 @@ def test_a_set_resumes_with_another_batch_size_but_never_mixes_exact_and_batched
     with pytest.raises(SystemExit, match="clip by clip"):
         tokenize(corpus, before_batches, "--batch-size 2")
     assert read_tokens(tokenize(corpus, before_batches))[0].to_list() == read_tokens(corpus / "tokens")[0].to_list()
-
-
-@pytest.mark.launch
-def test_two_processes_killed_and_resumed_give_the_rows_of_one(corpus, tmp_path):
-    shutil.copytree(corpus / "codec", tmp_path / "codec")
-    (tmp_path / "audio").mkdir()
-    for index in range(150):
-        soundfile.write(tmp_path / f"audio/{index:03}.wav", speech(24_000, 500 * index), 24_000)
-    (tmp_path / "audio/077.wav").write_text("not audio")
-    command = f"-m lace_hf tokenize {tmp_path}/audio {tmp_path}/two --model {tmp_path}/codec --clips-per-file 4".split()
-    with launched(*command, processes=2) as process:
-        while process.poll() is None and len(list(tmp_path.glob("two/data/train*"))) < 3:
-            time.sleep(0.005)
-    done = {path: path.stat().st_mtime_ns for path in tmp_path.glob("two/data/train*")}
-    assert 3 <= len(done) < 38
-    (tmp_path / "two/data/.lace-partial-x").mkdir()
-    printed = launch(*command, processes=2)
-    assert (printed.count("149 clips\n"), printed.count("clip 077 is left out")) == (1, 1)
-    assert sum(path.stat().st_mtime_ns != written for path, written in done.items()) <= 1, "that of the bad clip"
-    assert len(list(tmp_path.glob("two/data/*"))) == 38
-    assert read_tokens(tmp_path / "two")[0].to_list() == read_tokens(tokenize(tmp_path, tmp_path / "one"))[0].to_list()

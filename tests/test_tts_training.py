@@ -16,10 +16,9 @@ from training.tts.aligner import Aligner
 from training.tts.task import TTSRecipe, TTSTask
 
 from .corpora import TEXTS, tokenize
-from .helpers import ROOT, tiny_codec
-from .launching import curve, launch, tracked
+from .helpers import tiny_codec
+from .launching import CONFIGS, curve, tracked, train_here
 
-CONFIGS = ROOT / "training/configs"
 SIZES = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 128, "dropout": 0}
 TINY = [f"config={json.dumps(SIZES)}", "data.workers=0"]
 
@@ -28,13 +27,12 @@ def settings(corpus, tmp_path, *more):
     return [f"data.tokens={corpus}/tokens", f"codec={corpus}/codec", f"output_dir={tmp_path}/run", *TINY, *more]
 
 
-@pytest.mark.launch
-def test_a_tiny_model_learns_to_give_back_its_sentences_from_the_text_alone(corpus, tmp_path):
+def test_a_tiny_model_learns_to_give_back_its_sentences_from_the_text_alone(corpus, tmp_path, capsys):
     arguments = settings(corpus, tmp_path, "steps=300", "data.reference_dropout=1", "data.validation_clips=2")
     arguments += ["optimizer.learning_rate=4e-3", "optimizer.warmup_steps=10", "optimizer.cooldown=0.3"]
     arguments += [f"data.validation_tokens={corpus}/tokens", "validate_every=100"]
-    printed = launch("training/train_tts.py", CONFIGS / "tts.yaml", *arguments)
-    assert "1 have no text" in printed
+    train_here("tts.yaml", *arguments)
+    assert "1 have no text" in capsys.readouterr().out
     assert not any(str(corpus) in path.read_text() for path in (tmp_path / "run/model").glob("*.json"))
     assert curve(tmp_path / "run", "validation/loss")[-1] < 0.1
     assert "spoken" in tracked(tmp_path / "run").Tags()["audio"]
@@ -127,11 +125,10 @@ def test_the_six_rows_of_table_2_carry_the_papers_settings_and_their_own_command
     }
 
 
-@pytest.mark.launch
 def test_the_mini_recipe_learns_and_is_stored_without_its_codec(corpus, mini, tmp_path):
     run(f"tokenize {corpus}/audio {tmp_path}/tokens --num-quantizers 4 --compression-rate 0.5".split())
     arguments = [f"data.tokens={tmp_path}/tokens", f"output_dir={tmp_path}/run", *TINY, "steps=120", "log_every=5"]
-    launch("training/train_tts.py", CONFIGS / "lace-mini-tts.yaml", *arguments, "data.default_speaker='0'")
+    train_here("lace-mini-tts.yaml", *arguments, "data.default_speaker='0'")
     for name in ("code_loss", "move_loss"):
         assert curve(tmp_path / "run", f"train/{name}")[-1] < curve(tmp_path / "run", f"train/{name}")[0] / 2
     halve(tmp_path / "run/model", tmp_path / "small")

@@ -53,3 +53,5 @@ optimizer:
 
 validate_every: 250
 save_every: 250
+
+revised: [config.texture] # A run that began without it goes on so.

@@ -26,6 +26,9 @@ optimizer:
   betas: [0.5, 0.9]
   decay: 0.9998
   min_learning_rate: 1.0e-5
+  max_grad_norm: 1.0 # For the generator and the discriminator apart, as in ESPnet.
 
 validate_every: 2000
 save_every: 2000
+
+revised: [optimizer.max_grad_norm] # A run that began with another value keeps it.

@@ -1,13 +1,17 @@
 """The settings that every training run has, and how a recipe is read."""
 
 import argparse
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, is_dataclass
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast, get_type_hints
 
 import yaml
 from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
+
+from lace_hf.utils.names import check_names
+
+from .record import RECORD, checkpoint_steps, read_record
 
 
 @dataclass
@@ -62,21 +66,37 @@ class Recipe:
         for name in ("steps", "accumulation", "log_every", "validate_every", "save_every", "keep_checkpoints"):
             if getattr(self, name) < 1:
                 raise ValueError(f"{name} must be at least 1, not {getattr(self, name)}.")
+        check_names([self.mixed_precision or "no"], ("no", "fp16", "bf16"), "mixed_precision")
 
 
 RecipeT = TypeVar("RecipeT", bound=Recipe)
 
 
+class _Layer(NamedTuple):
+    """The settings of one file or override, and the keys that it lists as `revised`."""
+
+    settings: DictConfig
+    revised: list[str]
+
+
 def read_recipe(schema: type[RecipeT], path: str | Path, overrides: list[str]) -> RecipeT:
-    """Read a YAML recipe, under `key=value` overrides. Its `base`, if any, names a recipe beside it to start from."""
-    for override in overrides:
-        if "=" not in override:
-            raise ValueError(f"Write overrides as key=value, not {override!r}.")
+    """Read a YAML recipe, under `key=value` overrides.
+
+    A file may have two keys of its own. `base` names a recipe beside it to start from. `revised` lists the keys whose
+    values it has changed since a release: a run that is under way in `output_dir` keeps what it recorded for those.
+    """
     try:
-        merged = OmegaConf.merge(OmegaConf.structured(schema), *_layers(Path(path)), OmegaConf.from_dotlist(overrides))
-        return cast(RecipeT, OmegaConf.to_object(merged))
+        layers = [*_files(schema, Path(path)), *(_override(schema, override) for override in overrides)]
+        recipe = _merge(schema, layers)
+        folder = Path(recipe.output_dir)
+        if not (checkpoint_steps(folder) and (folder / RECORD).is_file()):
+            return recipe
+        resumed = _merge(schema, layers, read_record(schema, folder))
     except (OmegaConfBaseException, yaml.YAMLError, UnicodeDecodeError) as error:
         raise ValueError(f"Bad recipe {path}: {error}") from error
+    if resumed != recipe:
+        print(f"The recipe has been revised since this run began. The run keeps the settings in {folder / RECORD}.")
+    return resumed
 
 
 def parse_recipe(schema: type[RecipeT], description: str | None) -> RecipeT:
@@ -88,9 +108,54 @@ def parse_recipe(schema: type[RecipeT], description: str | None) -> RecipeT:
     return read_recipe(schema, arguments.recipe, arguments.overrides)
 
 
-def _layers(path: Path) -> list[Any]:
-    layer = OmegaConf.load(path)
-    if not isinstance(layer, DictConfig):
+def _merge(schema: type[RecipeT], layers: list[_Layer], record: DictConfig | None = None) -> RecipeT:
+    merged: Any = OmegaConf.structured(schema)
+    for settings, revised in layers:
+        merged = OmegaConf.merge(merged, settings)
+        if record is not None:
+            for key in revised:
+                _restore(merged, record, key)
+    return cast(RecipeT, OmegaConf.to_object(merged))
+
+
+def _restore(settings: DictConfig, record: DictConfig, key: str) -> None:
+    """Give a dotted key its recorded value. One that the record lacks, in a mapping such as `config`, is removed."""
+    if (value := OmegaConf.select(record, key, default=...)) is not ...:
+        OmegaConf.update(settings, key, value, merge=False)
+    else:
+        mapping, _, name = key.rpartition(".")
+        OmegaConf.select(settings, mapping, default={}).pop(name, None)
+
+
+def _files(schema: type, path: Path, derived: tuple[Path, ...] = ()) -> list[_Layer]:
+    if path.resolve() in derived:
+        raise ValueError(f"Bad recipe {path}: it is its own base.")
+    settings = OmegaConf.load(path)
+    if not isinstance(settings, DictConfig):
         raise ValueError(f"Bad recipe {path}: it must be a mapping of keys to values.")
-    base = layer.pop("base", None)
-    return [layer] if base is None else [*_layers(path.parent / base), layer]
+    _keep_text(schema, settings, yaml.load(path.read_bytes(), yaml.BaseLoader))
+    base, layer = settings.pop("base", None), _Layer(settings, list(settings.pop("revised", [])))
+    return [layer] if base is None else [*_files(schema, path.parent / str(base), (*derived, path.resolve())), layer]
+
+
+def _override(schema: type, override: str) -> _Layer:
+    key, is_pair, value = override.partition("=")
+    if not is_pair:
+        raise ValueError(f"Write overrides as key=value, not {override!r}.")
+    settings, written = OmegaConf.from_dotlist([override]), yaml.load(value, yaml.BaseLoader)
+    for name in reversed(key.split(".")):
+        written = {name: written}
+    _keep_text(schema, settings, written)
+    return _Layer(settings, [])
+
+
+def _keep_text(schema: type, settings: DictConfig, written: Any) -> None:
+    """Give the fields that hold text what was written. YAML would read `no` as False, and speaker `0337` as 223."""
+    read = cast(dict[str, Any], OmegaConf.to_container(settings))
+    for name, kind in get_type_hints(schema).items():
+        if read.get(name) is None or name not in written:
+            continue
+        if is_dataclass(kind) and isinstance(kind, type) and isinstance(read[name], dict):
+            _keep_text(kind, settings[name], written[name])
+        elif kind in (str, str | None, list[str]):
+            settings[name] = written[name]

@@ -1,10 +1,10 @@
 """The training loop. What it trains is a `Task`."""
 
+import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from datetime import timedelta
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -12,14 +12,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
-from accelerate.utils import send_to_device, set_seed
+from accelerate.utils import gather_object, send_to_device, set_seed
 from tqdm.auto import tqdm
 
 from lace_hf.audio import Samples
+from lace_hf.utils.processes import PATIENCE
 
-from .checkpoints import RunFolder
+from .checkpoints import LOGS, RunFolder
 from .optimizers import build_optimizer, learning_rate
 from .recipe import Recipe
+from .state import TrainingState
 
 # Loss scaling in float16 overflows a few times in a row while it finds its range. More than this is divergence.
 _MAX_SKIPS_IN_A_ROW = 25
@@ -70,18 +72,22 @@ def train(recipe: Recipe, build_task: Callable[[], Task]) -> Path:
             # Codebooks keep themselves equal across processes, and discriminators sit out some steps.
             DistributedDataParallelKwargs(broadcast_buffers=False, find_unused_parameters=True),
             # The other processes wait while the first downloads and prepares the data, which can take hours.
-            InitProcessGroupKwargs(timeout=timedelta(hours=24)),
+            InitProcessGroupKwargs(timeout=PATIENCE),
         ],
     )
+    folder = RunFolder(recipe)
+    start = folder.check()
+    if len(set(gather_object([start]))) > 1:
+        raise FileNotFoundError(f"{folder.path} must be on a file system that all the machines share.")
     set_seed(recipe.seed)
     with accelerator.main_process_first():
         task = build_task().train()
-    folder = RunFolder(recipe, accelerator)
-    start = folder.open()
-    accelerator.init_trackers("logs")
+    if accelerator.is_main_process:
+        folder.claim()
+    accelerator.init_trackers(LOGS)
     trainer = _Trainer(task, recipe, accelerator)
     if start:
-        accelerator.load_state(str(folder.checkpoint(start)))
+        trainer.state.load(folder.checkpoint(start))
         accelerator.print(f"Resuming from {folder.checkpoint(start)}")
     batches = task.batches(start * recipe.accumulation, accelerator.process_index, accelerator.num_processes)
 
@@ -92,27 +98,59 @@ def train(recipe: Recipe, build_task: Callable[[], Task]) -> Path:
             is_last = done == recipe.steps
             if is_last or done % recipe.log_every == 0:
                 progress.set_postfix(loss=trainer.log(done).get("train/loss"))
-            if is_last or (done % recipe.save_every == 0 and trainer.loss_is_finite):
-                trainer.check_fit_to_save(done)
-                folder.save(done, task.export, task.dataset_id)
+            if is_last or done % recipe.save_every == 0:
+                trainer.save(done, folder)
             if accelerator.is_main_process and (is_last or done % recipe.validate_every == 0):
                 metrics = trainer.validate(done)
                 progress.write(", ".join([f"step {done}", *(f"{name} {value:.4g}" for name, value in metrics.items())]))
-    model = folder.finish()
-    accelerator.print(f"The model is in {model}")
+    if accelerator.is_main_process:
+        folder.finish()
+    accelerator.print(f"The model is in {folder.model}")
+    accelerator.wait_for_everyone()
     accelerator.end_training()
-    return model
+    return folder.model
+
+
+def _move_sizes_to_host(task: Task) -> None:
+    """transformers' EnCodec keeps strides and paddings in buffers. On a GPU, each convolution would wait for them."""
+    saved = task.state_dict().keys()
+    for name, buffer in list(task.named_buffers()):
+        if buffer.ndim == 0 and buffer.dtype == torch.int64 and name not in saved:
+            owner, _, attribute = name.rpartition(".")
+            setattr(task.get_submodule(owner), attribute, buffer.cpu())
 
 
 class _Trainer:
     def __init__(self, task: Task, recipe: Recipe, accelerator: Accelerator) -> None:
         self.task, self.recipe, self.accelerator = task, recipe, accelerator
         optimizers = [build_optimizer(group, recipe.optimizer) for group in task.parameter_groups()]
-        self.model, *self.optimizers = accelerator.prepare(task, *optimizers)
+        self.model, *prepared = accelerator.prepare(task, *optimizers)
+        _move_sizes_to_host(task)
+        # The step of Accelerate's wrapper also updates the loss scale, which must wait until all have stepped.
+        self.state = TrainingState(task, [wrapper.optimizer for wrapper in prepared], accelerator.scaler)
         self.history: dict[str, list[float]] = defaultdict(list)
         self.skips_in_a_row, self.loss_is_finite = 0, True
 
     def step(self, step: int, batches: Iterator[dict[str, Any]]) -> None:
+        """Step every optimizer, or none if anything is not finite on any process."""
+        scalars = self._backward(step, batches)
+        norms = self._clip()
+        # This is the only time in a step that the trainer waits for the device.
+        values = torch.stack([value.float() for value in [*(value for _, value in scalars), *norms.values()]]).tolist()
+        logged = [(name, value) for (name, _), value in zip(scalars, values, strict=False)]
+        self.loss_is_finite = all(math.isfinite(value) for name, value in logged if name == "loss")
+        # The gradients are already summed over the processes, so all of them decide alike.
+        is_finite = all(map(math.isfinite, values[len(scalars) :]))
+        self._update(list(norms) if is_finite else [], learning_rate(self.recipe.optimizer, step, self.recipe.steps))
+        if is_finite:
+            self.skips_in_a_row = 0
+            for name, value in logged:
+                self.history[name].append(value)
+        else:
+            self._count_skip(step)
+
+    def _backward(self, step: int, batches: Iterator[dict[str, Any]]) -> list[tuple[str, torch.Tensor]]:
+        """Gather the gradients of one step, and return the scalars of each of its batches."""
         accelerator, recipe = self.accelerator, self.recipe
         scalars: list[tuple[str, torch.Tensor]] = []
         for index in range(recipe.accumulation):
@@ -122,44 +160,39 @@ class _Trainer:
             set_seed(int(seed.generate_state(1)[0]))
             with nullcontext() if index == recipe.accumulation - 1 else accelerator.no_sync(self.model):
                 outputs = self.model(batch, step)
-                accelerator.backward(outputs["loss"] / recipe.accumulation)
+                # A loss that is not finite must spoil its gradients, as only they tell the other processes.
+                one_or_nan = 1 + 0 * outputs["loss"].detach()
+                accelerator.backward(one_or_nan * outputs["loss"] / recipe.accumulation)
             scalars += [(name, value.detach()) for name, value in outputs.items()]
+        return scalars
 
-        loss = torch.stack([value for name, value in scalars if name == "loss"]).sum()
-        self.loss_is_finite = bool(accelerator.reduce(loss).isfinite())
-        if self._update(learning_rate(recipe.optimizer, step, recipe.steps)):
-            self.skips_in_a_row = 0
-            for name, value in scalars:
-                self.history[name].append(float(value))
-        else:
-            self.skips_in_a_row += 1
-            tqdm.write(f"step {step + 1}: skipped, as its loss or gradients are not finite")
-            if self.skips_in_a_row >= _MAX_SKIPS_IN_A_ROW:
-                raise FloatingPointError(
-                    f"The loss or its gradients were not finite for {self.skips_in_a_row} steps in a row. "
-                    "Check the data, or lower the learning rate. The checkpoints are from before that."
-                )
+    def _clip(self) -> dict[torch.optim.Optimizer, torch.Tensor]:
+        """Clip the gradients of each optimizer that has any, and return their norms from before."""
+        self.accelerator.unscale_gradients()
+        limit, norms = self.recipe.optimizer.max_grad_norm or torch.inf, {}
+        for optimizer in self.state.optimizers:
+            if learners := [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]:
+                norms[optimizer] = torch.nn.utils.clip_grad_norm_(learners, limit)
+        return norms
 
-    def _update(self, rate: float) -> bool:
-        """Step every optimizer, or none if anything is not finite on any process."""
-        accelerator = self.accelerator
-        accelerator.unscale_gradients()
-        limit = self.recipe.optimizer.max_grad_norm or torch.inf
-        norms = [torch.nn.utils.clip_grad_norm_(group, limit) for group in self.task.parameter_groups()]
-        # The gradients are already summed over the processes, so all of them decide alike.
-        is_finite = self.loss_is_finite and all(norm.isfinite() for norm in norms)
-        for optimizer in self.optimizers:
+    def _update(self, stepping: list[torch.optim.Optimizer], rate: float) -> None:
+        for optimizer in stepping:
             for group in optimizer.param_groups:
                 group["lr"] = rate
-            has_gradients = any(p.grad is not None for group in optimizer.param_groups for p in group["params"])
-            # Accelerate's own step also updates the loss scale, which must wait until all optimizers have stepped.
-            if is_finite and has_gradients:
-                optimizer.optimizer.step()
-            optimizer.optimizer.zero_grad()
-        if accelerator.scaler is not None:
-            accelerator.scaler.update()
+            optimizer.step()
+        self.task.zero_grad()
+        if self.state.scaler is not None:
+            self.state.scaler.update()
         self.history["learning_rate"] = [rate]
-        return is_finite
+
+    def _count_skip(self, step: int) -> None:
+        self.skips_in_a_row += 1
+        tqdm.write(f"step {step + 1}: skipped, as its loss or gradients are not finite")
+        if self.skips_in_a_row >= _MAX_SKIPS_IN_A_ROW:
+            raise FloatingPointError(
+                f"The loss or its gradients were not finite for {self.skips_in_a_row} steps in a row. "
+                "Check the data, or lower the learning rate. The checkpoints are from before that."
+            )
 
     def log(self, step: int) -> dict[str, float]:
         means = {f"train/{name}": fmean(values) for name, values in self.history.items()}
@@ -167,9 +200,20 @@ class _Trainer:
         self.history.clear()
         return means
 
-    def check_fit_to_save(self, step: int) -> None:
-        if not self.loss_is_finite or not all(tensor.isfinite().all() for tensor in self.task.state_dict().values()):
+    def save(self, step: int, folder: RunFolder) -> None:
+        """Write a checkpoint, unless the last loss was not finite on some process. Every process must call this."""
+        loss_is_finite = all(gather_object([self.loss_is_finite]))
+        if not loss_is_finite and step < self.recipe.steps:
+            return
+        if not loss_is_finite or not all(tensor.isfinite().all() for tensor in self.task.state_dict().values()):
             raise FloatingPointError(f"The loss or the weights are not finite at step {step}, so it was not saved.")
+
+        def write(checkpoint: Path) -> None:
+            self.state.save(checkpoint)
+            self.task.export(checkpoint / "model")
+
+        if self.accelerator.is_main_process:
+            folder.save(step, write, {"dataset": self.task.dataset_id, "processes": self.accelerator.num_processes})
 
     def validate(self, step: int) -> dict[str, float]:
         self.task.eval()

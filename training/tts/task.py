@@ -78,7 +78,7 @@ class TTSTask(Task):
             return Validation({}, {}, sampling_rate)
         figures, weights = defaultdict(list), []
         for number in range(len(self.held_out.groups)):
-            batch = self.held_out[number]
+            batch = {name: value.to(self.model.device) for name, value in self.held_out[number].items()}
             output = self.model(**batch, labels=batch["audio_codes"])
             weights.append(int(batch["durations"].count_nonzero()))
             for name, value in _losses(output).items():

@@ -1,0 +1,71 @@
+import pytest
+import yaml
+
+from training.codec.recipe import CodecRecipe
+from training.codec.task import CodecTask
+from training.loop.optimizers import learning_rate
+from training.loop.recipe import read_recipe
+
+from .launching import CONFIGS, small_codec_run
+
+
+@pytest.mark.parametrize(("name", "rest"), [("lace-dac", 0.3), ("lace-encodec", 0.3), ("lace-soundstream", 0)])
+def test_the_recipes_carry_the_papers_settings(name, rest):
+    recipe = read_recipe(CodecRecipe, CONFIGS / f"{name}.yaml", ["output_dir=none-yet"])
+    rates = [learning_rate(recipe.optimizer, step, recipe.steps) for step in (0, 1000, 79_999)]
+    assert rates == pytest.approx([1e-4, 1e-4 * 0.9998**1000, 1e-5])
+    assert (recipe.steps, recipe.optimizer.name, recipe.table_row) == (80_000, "adam", "dp+lace")
+    assert (recipe.optimizer.max_grad_norm, recipe.discriminator.skip) == (1, rest)
+    assert recipe.discriminator.name in recipe.model
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("stpes=3", "Did you mean: 'steps'"),
+        ("steps=many", "could not be converted"),
+        ("steps", "key=value"),
+        ("losses.mel_los=1", "Did you mean mel_loss"),
+        ("config.segmentor=dp", "Did you mean segmenter"),
+        ("config.segmenter=DP", "segmenter .*dp"),
+        ("config.compression_rate='0.5'", "compression_rate"),
+        ("optimizer.learnig_rate=1", "Did you mean.*learning_rate"),
+        ("table_row=dp-lace", r"Did you mean dp\+lace"),
+        ("discriminator.name=null", "needs a discriminator"),
+        ("config.latent_size=64", "changes the architecture"),
+        ("mixed_precision=fp61", "Did you mean fp16"),
+        ("draw.rates=[0.5]", "must be a range"),
+    ],
+)
+def test_a_bad_recipe_is_refused(override, message, openslr, tmp_path):
+    small = small_codec_run(openslr, tmp_path)
+    with pytest.raises(ValueError, match=message):
+        CodecTask(read_recipe(CodecRecipe, CONFIGS / "lace-dac.yaml", [*small, "model=lace-mini", override]))
+
+
+def test_a_recipe_as_windows_saves_it(tmp_path):
+    settings = {"output_dir": "runs/é", "steps": 3, "losses": {"mel_loss": 1}}
+    (tmp_path / "a.yaml").write_text(yaml.safe_dump(settings, allow_unicode=True), "utf-8-sig", newline="\r\n")
+    assert read_recipe(CodecRecipe, tmp_path / "a.yaml", []).output_dir == "runs/é"
+
+
+def test_a_field_of_text_gets_what_was_written(tmp_path):
+    lines = ["mixed_precision: no", "output_dir: 1.10", "data.validation_speakers: [0337, 19_198]", "log_with: null"]
+    (tmp_path / "a.yaml").write_text(
+        "\n".join([f"base: {CONFIGS}/lace-dac.yaml", *lines]).replace("data.", "data:\n  ")
+    )
+    overrides = [line.replace(": ", "=") for line in lines]
+    for arguments in [(tmp_path / "a.yaml", []), (CONFIGS / "lace-dac.yaml", overrides)]:
+        recipe = read_recipe(CodecRecipe, *arguments)
+        assert (recipe.mixed_precision, recipe.output_dir, recipe.log_with) == ("no", "1.10", None)
+        assert recipe.data.validation_speakers == ["0337", "19_198"]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("base: a.yaml", "its own base"), ("- steps", "must be a mapping"), ("steps: 1\nsteps: 2", "duplicate key")],
+)
+def test_a_bad_file_is_refused(text, message, tmp_path):
+    (tmp_path / "a.yaml").write_text(text)
+    with pytest.raises(ValueError, match=message):
+        read_recipe(CodecRecipe, tmp_path / "a.yaml", [])

@@ -1,0 +1,77 @@
+"""What a run's folder says of the run: the settings that it began with, and how far it has come."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+RECORD = "recipe.yaml"
+SUMMARY = "training.json"
+
+# A resumed run may change these. Anything else would make it another experiment under the same name.
+_MAY_CHANGE = {
+    "output_dir",
+    "steps",
+    "log_with",
+    "log_every",
+    "validate_every",
+    "save_every",
+    "keep_checkpoints",
+    "data.workers",
+}
+_IN_EVERY_RECORD = {"seed", "accumulation", "mixed_precision", "optimizer"} | _MAY_CHANGE - {"data.workers"}
+
+
+def as_text(recipe: Any) -> str:
+    """The record of a recipe: every key, with its value."""
+    return yaml.safe_dump(asdict(recipe), sort_keys=False)
+
+
+def is_record(path: Path) -> bool:
+    """Whether a file is as `as_text` writes one. A recipe of the user's has comments, or leaves keys out."""
+    try:
+        settings = yaml.safe_load(text := path.read_text(encoding="utf-8"))
+    except (yaml.YAMLError, UnicodeDecodeError):
+        return False
+    is_complete = isinstance(settings, dict) and settings.keys() >= _IN_EVERY_RECORD
+    return is_complete and text == yaml.safe_dump(settings, sort_keys=False)
+
+
+def read_record(schema: type, folder: Path) -> Any:
+    """The recorded settings, as a `DictConfig`. A key that came after the record was written had its default."""
+    try:
+        return OmegaConf.merge(OmegaConf.structured(schema), OmegaConf.load(folder / RECORD))
+    except (OmegaConfBaseException, yaml.YAMLError, UnicodeDecodeError) as error:
+        raise ValueError(f"{folder} holds no run of this trainer. Choose another output_dir. {error}") from error
+
+
+def contradictions(recipe: Any) -> list[str]:
+    """The keys in which a recipe may not differ from the record in its `output_dir`, but does."""
+    before = _flatten(OmegaConf.to_container(read_record(type(recipe), Path(recipe.output_dir))))
+    now = _flatten(asdict(recipe))
+    return [key for key in sorted((before | now).keys() - _MAY_CHANGE) if before.get(key, ...) != now.get(key, ...)]
+
+
+def checkpoint_steps(folder: Path) -> list[int]:
+    """The steps of a run's checkpoints, in order. A folder that only has such a name does not count."""
+    steps = {path.name: steps_of(path / "model") for path in folder.glob("checkpoint-*")}
+    return sorted(step for name, step in steps.items() if step and name == f"checkpoint-{step}")
+
+
+def steps_of(model: Path) -> int:
+    """How long a saved model was trained, or 0 if this trainer did not save it."""
+    try:
+        return int(json.loads((model / SUMMARY).read_bytes())["steps"])
+    except (FileNotFoundError, NotADirectoryError, ValueError, LookupError, TypeError):
+        return 0
+
+
+def _flatten(settings: Any, prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in settings.items():
+        flat |= _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+    return flat
