@@ -162,3 +162,15 @@ def test_channels_of_opposite_polarity_do_not_cancel():
 def test_a_file_that_is_open_as_text_is_refused(wav):
     with wav.open(encoding="latin-1") as text, pytest.raises(ValueError, match="binary mode"):
         read_all(text)
+
+
+@pytest.mark.parametrize("kind", ["piped wav", "mp3"])
+def test_ctrl_c_while_a_pipe_is_read_is_not_taken_for_its_end(kind):
+    class Interrupted(Pipe):
+        def read(self, size):
+            if self.position > len(self.data) / 2:
+                raise KeyboardInterrupt
+            return super().read(size)
+
+    with pytest.raises(KeyboardInterrupt):
+        read_all(Interrupted(made(kind, 20)))

@@ -14,6 +14,7 @@ import soxr
 from ..utils.streams import Input, PathOrFile, open_input
 from .complaints import errors_logged, first_error
 from .embedded_tags import ends_in_tag, leading_tag_bytes
+from .interrupts import GuardedInput, interrupts_kept, raise_interrupt
 from .properties import AudioProperties, Samples
 
 AudioSource = PathOrFile | Mapping[str, Any]
@@ -160,6 +161,7 @@ class AudioReader:
                         packet = next(packets, None)
                     except av.FFmpegError as error:
                         raise self._damage(first_error(logs) or error.strerror) from error
+                raise_interrupt()
                 if reason := first_error(logs, kind):
                     raise self._damage(reason)
                 if packet is None:
@@ -191,10 +193,12 @@ def open_audio(source: AudioSource) -> Iterator[AudioReader]:
     place, name = source, None
     if isinstance(source, Mapping):
         place, name = source["path"] if source["bytes"] is None else io.BytesIO(source["bytes"]), source["path"]
-    with open_input(place, name) as stream, errors_logged():  # type: ignore[arg-type]
+    with open_input(place, name) as stream, errors_logged(), interrupts_kept():  # type: ignore[arg-type]
         with av.logging.Capture() as logs:
             try:
-                container = av.open(stream, "r", options={"protocol_whitelist": "none"}, metadata_errors="replace")
+                container = av.open(
+                    GuardedInput(stream), "r", options={"protocol_whitelist": "none"}, metadata_errors="replace"
+                )
             except av.FFmpegError as error:
                 reason = first_error(logs) or error.strerror
                 raise NoAudioError(f"Cannot read {stream.label} as audio: {reason}.") from error

@@ -10,6 +10,7 @@ import numpy as np
 import soundfile
 
 from ..utils.streams import write_all
+from .interrupts import interrupts_kept, raise_interrupt
 from .properties import AudioProperties, Samples
 from .resampling import resample_stream
 
@@ -83,7 +84,7 @@ class AudioWriter:
     def write(self, chunks: Iterable[Samples]) -> None:
         """Write `(samples, channels)` chunks, resampled if the format does not have their rate."""
         rate = self._rate()
-        with (self._ffmpeg if self.kind in _ENCODERS else self._libsndfile)(rate) as write:
+        with interrupts_kept(), (self._ffmpeg if self.kind in _ENCODERS else self._libsndfile)(rate) as write:
             count = 0
             for chunk in resample_stream(chunks, self.properties.sampling_rate, rate, self.properties.channels):
                 self._check_length(count := count + len(chunk))
@@ -206,6 +207,7 @@ class _Sink:
         return len(data)
 
     def check(self) -> None:
+        raise_interrupt()
         if self.failure is not None:
             raise self.failure
 

@@ -8,7 +8,7 @@ import sys
 from transformers.utils import logging
 
 from .. import __version__
-from ..utils.errors import one_line_errors
+from ..utils.errors import Terminated, one_line_errors
 from .codec import decode, demo, encode, info
 from .convert import convert
 from .evaluate import evaluate
@@ -43,9 +43,13 @@ def run(argv: list[str]) -> None:
         arguments.action(arguments)
 
 
+def _terminate(number: int, frame: object) -> None:
+    raise Terminated
+
+
 def main() -> None:
     """Run the command line of this process."""
     logging.disable_progress_bar()
     # An exception, unlike the default end, lets a command remove its partial output.
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    signal.signal(signal.SIGTERM, _terminate)
     run(sys.argv[1:])

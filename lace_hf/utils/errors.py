@@ -6,6 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 
+class Terminated(KeyboardInterrupt):
+    """SIGTERM. A `SystemExit` inside a call from C would end the process before it has cleaned up."""
+
+
 @contextmanager
 def one_line_errors(program: str) -> Iterator[None]:
     """Exit with status 1 and the message of any error that the user can mend."""
@@ -17,8 +21,8 @@ def one_line_errors(program: str) -> Iterator[None]:
         raise SystemExit(141) from None
     except (ValueError, OSError, ModuleNotFoundError, FloatingPointError) as error:
         raise SystemExit(f"{program}: error: {error}") from error
-    except KeyboardInterrupt:
-        raise SystemExit(130) from None
+    except KeyboardInterrupt as interrupt:
+        raise SystemExit(143 if isinstance(interrupt, Terminated) else 130) from None
 
 
 def printable(text: str) -> str:

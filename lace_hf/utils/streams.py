@@ -42,8 +42,6 @@ class Input:
 
     def __init__(self, stream: BinaryIO, name: str) -> None:
         self.label, self._stream = name, stream
-        # FFmpeg knows a few formats by their suffix alone.
-        self.name = "input" + Path(name).suffix.encode("ascii", "ignore").decode()
         self._start = stream.tell() if self.seekable() else 0
         self.head = b""
         self._position, self._hash = 0, hashlib.blake2b(digest_size=HASH_BYTES)
