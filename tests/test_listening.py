@@ -37,6 +37,7 @@ def create(tmp_path):
 
 class TestCreate:
     def test_nothing_that_raters_get_tells_the_systems_apart(self, create, systems, tmp_path):
+        (systems[1] / "quokka.flac").chmod(0o600)
         key, folder = create(*systems, "--reference", systems[0]), tmp_path / "test"
         files = {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
         everything = b"".join(files.values()) + str([path.relative_to(folder) for path in files]).encode()
@@ -57,7 +58,7 @@ class TestCreate:
             assert np.std(clips[0]) == pytest.approx(np.std(clips[1]), rel=0.1)
             assert np.corrcoef(clips)[0, 1] > 0.7  # The same utterance, though one has lost all above 8 kHz.
             assert clips[1][-1000:].any()
-        assert os.name != "posix" or (tmp_path / "test.json").stat().st_mode & 0o077 == 0
+        assert os.name != "posix" or not any(path.stat().st_mode & 0o077 for path in (folder, tmp_path / "test.json"))
 
     def test_files_are_made_in_the_order_of_their_random_names(self, create, systems, monkeypatch):
         made, write = [], AudioWriter.write

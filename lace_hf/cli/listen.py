@@ -72,9 +72,7 @@ def score(parser: ArgumentParser) -> Action:
         key, files = Key.load(arguments.key), rating_files(arguments.ratings)
         results = score_test(key, files)
         if arguments.json:
-            if arguments.json.exists() and any(map(arguments.json.samefile, [arguments.key, *files])):
-                raise ValueError(f"{arguments.json} is an input too. Choose another name for the output.")
-            with atomic_file(arguments.json, arguments.force) as partial:
+            with atomic_file(arguments.json, arguments.force, [arguments.key, *files]) as partial:
                 partial.write_text(json.dumps(results, indent=2) + "\n", encoding="utf-8")
         print(results_text(results))
 

@@ -131,9 +131,7 @@ def _check_outputs(arguments: Namespace, corpus: "Corpus") -> None:
     values = [_numbers(arguments) / _VALUES] if arguments.what in ("figure4", "figure5") else []
     for path in filter(Path.exists, [_output(arguments), *values]):
         in_models = (file for model in models for file in model.glob("*") if file.suffix in _MODEL_SUFFIXES)
-        if any(map(path.samefile, filter(Path.exists, chain(in_models, corpus.files())))):
-            raise ValueError(f"{path} is an input too. Choose another folder.")
-        check_free(path, arguments.force)
+        check_free(path, arguments.force, chain(in_models, corpus.files()))
     _numbers(arguments).mkdir(parents=True, exist_ok=True)
 
 

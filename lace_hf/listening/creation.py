@@ -8,7 +8,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from ..utils.atomic import atomic_folder, check_free
+from ..utils.atomic import atomic_folder, check_free, keep_private
 from ..utils.names import check_names
 from .key import SCALES, Key
 from .stimuli import files_by_utterance, read_equally_loud, write_stimulus
@@ -65,6 +65,8 @@ def create_test(
     key = Key(secrets.token_hex(8), scales, list(systems), utterances, names[: len(systems)])
     with atomic_folder(folder) as partial:
         _write_folder(partial, key, names[-1] if reference else None, paths, sampling_rate)
+        # The folder alone: permissions that differed from file to file would tell their systems.
+        keep_private(partial, [*sources, *paths.values()])
         key.save(key_path)
     return key
 
