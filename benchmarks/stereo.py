@@ -53,7 +53,7 @@ def stereo(data: str, model: str) -> str:
                 results["apart"] = np.concatenate(decoded), sum(sizes)
             for way, (found, size) in results.items():
                 scores = [pesq(Pair(*pair, rate)).total for pair in zip(found, channels, strict=True)]
-                mix = pesq(Pair(found.mean(0), np.mean(channels, 0), rate)).total
+                mix = pesq(Pair(found.mean(0), np.stack(channels).mean(0), rate)).total
                 before, after = (np.corrcoef(each[0], each[-1])[0, 1] for each in (channels, found))
                 figures[name, way].append([size / SECONDS / 125, abs(after - before), mix, np.mean(scores)])
     rows = ([*key, *(f"{mean:.2f}" for mean in np.mean(values, 0))] for key, values in figures.items())

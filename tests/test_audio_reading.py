@@ -174,3 +174,8 @@ def test_ctrl_c_while_a_pipe_is_read_is_not_taken_for_its_end(kind):
 
     with pytest.raises(KeyboardInterrupt):
         read_all(Interrupted(made(kind, 20)))
+
+
+def test_an_absurd_sampling_rate_is_refused_before_resampling():
+    with pytest.raises(ValueError, match=r"at 1 Hz\. The limits"):
+        read_mono(io.BytesIO(by_libsndfile(voice(), 1, "WAV")), 24_000)

@@ -42,6 +42,9 @@ _TECHNICAL_TAGS = frozenset(
 _BARE_STREAMS = ("mp3", "aac", "flac")
 # The formats in which a seek lands on a known sample.
 _EXACT_SEEKS = ("wav", "w64", "aiff", "flac")
+# A header that claims 1 Hz would make resampling a small file take all memory.
+_SAMPLING_RATES = range(1_000, 768_001)
+_MOST_CHANNELS = 64
 _LONGEST_JUMP_SECONDS = 0.05
 _MOST_BYTES_AFTER_WAV = 2**16
 
@@ -78,6 +81,11 @@ class AudioReader:
             raise ValueError(f"{source.label} is empty: it holds no samples.")
         self._first: av.AudioFrame = first
         names = [channel.name for channel in first.layout.channels]
+        if first.sample_rate not in _SAMPLING_RATES or len(names) > _MOST_CHANNELS:
+            raise ValueError(
+                f"{source.label} has {len(names)} channels at {first.sample_rate:,} Hz. "
+                f"The limits are {_MOST_CHANNELS} channels, and {_SAMPLING_RATES[0]:,} to {_SAMPLING_RATES[-1]:,} Hz."
+            )
         self.properties = AudioProperties(
             sampling_rate=first.sample_rate,
             channels=len(names),
