@@ -179,3 +179,14 @@ def test_ctrl_c_while_a_pipe_is_read_is_not_taken_for_its_end(kind):
 def test_an_absurd_sampling_rate_is_refused_before_resampling():
     with pytest.raises(ValueError, match=r"at 1 Hz\. The limits"):
         read_mono(io.BytesIO(by_libsndfile(voice(), 1, "WAV")), 24_000)
+
+
+@pytest.mark.parametrize("length", [2000, 7000, 40_000, 100_000])
+def test_excerpts_of_flac_come_from_anywhere_in_short_files_too(length):
+    data = by_libsndfile(voice(length / 24_000), 24_000, "FLAC")
+    whole = read_all(data)[0]
+    for seed in range(40):
+        with open_audio(io.BytesIO(data)) as audio:
+            excerpt = audio.random_excerpt(300, np.random.default_rng(seed))
+        start = np.random.default_rng(seed).integers(length - 299)
+        np.testing.assert_array_equal(excerpt, whole[start : start + 300])

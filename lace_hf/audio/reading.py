@@ -42,6 +42,8 @@ _TECHNICAL_TAGS = frozenset(
 _BARE_STREAMS = ("mp3", "aac", "flac")
 # The formats in which a seek lands on a known sample.
 _EXACT_SEEKS = ("wav", "w64", "aiff", "flac")
+# FFmpeg cannot seek into the last frames of a FLAC file, so a seek aims this many samples early.
+_SEEK_MARGIN = 2**15
 # A header that claims 1 Hz would make resampling a small file take all memory.
 _SAMPLING_RATES = range(1_000, 768_001)
 _MOST_CHANNELS = 64
@@ -117,14 +119,16 @@ class AudioReader:
 
     def _excerpt(self, start: int, count: int) -> Samples:
         rate, time_base = self.properties.sampling_rate, self._stream.time_base
-        try:
-            self._container.seek(int(start / (rate * time_base)), stream=self._stream)
-        except av.FFmpegError as error:
-            raise self._damage(error.strerror) from error
-        self._decoded_seconds, self._frames = start / rate, self._decode()
-        if (first := next(self._frames, None)) is None:
-            raise self._damage("it is shorter than its header says")
-        self._first, skipped = first, start - round(first.pts * time_base * rate)
+        skipped = start
+        if start > _SEEK_MARGIN:
+            try:
+                self._container.seek(int((start - _SEEK_MARGIN) / (rate * time_base)), stream=self._stream)
+            except av.FFmpegError as error:
+                raise self._damage(error.strerror) from error
+            self._decoded_seconds, self._frames = (start - _SEEK_MARGIN) / rate, self._decode()
+            if (first := next(self._frames, None)) is None:
+                raise self._damage("it is shorter than its header says")
+            self._first, skipped = first, start - round(first.pts * time_base * rate)
         return next(self.chunks((skipped + count) / rate))[skipped : skipped + count]
 
     def close(self) -> None:
