@@ -117,7 +117,31 @@ def test_a_wav_that_is_longer_than_it_can_say_is_not_cut_short(wrap):
     """Past 4 GB the length in the header wraps round, which is the same as a header that counts too little."""
     data = by_libsndfile(voice(3), 24_000, "WAV")
     with pytest.raises(ValueError, match=r"past 3\.00 s: more follows than its header counts"):
+        read_all(wrap(data + data[44:]))
+    assert len(read_all(data + b"ID3\3\0\0\0\x08\0\0" + noise(2**17))[0]) == 72_000
+
+
+@pytest.mark.parametrize(
+    ("muxer", "encoder", "wrap"),
+    [
+        ("wav", "pcm_mulaw", bytes),
+        ("wav", "pcm_mulaw", Pipe),
+        ("w64", "pcm_s16le", bytes),
+        ("aiff", "pcm_s16be", bytes),
+        ("caf", "pcm_s16le", bytes),
+        ("ipod", "aac", bytes),
+    ],
+)
+def test_joined_files_that_ffmpeg_would_cut_short_are_an_error(muxer, encoder, wrap):
+    data = recording(voice(1, 8000), 8000, muxer, encoder)
+    assert len(read_all(wrap(data))[0]) >= 8000
+    with pytest.raises(ValueError, match=r"past 1\.\d\d s: another file follows"):
         read_all(wrap(data + data))
+
+
+def test_an_m4a_on_a_pipe_is_refused_with_the_cause():
+    with pytest.raises(ValueError, match="index is at its end"):
+        read_all(Pipe(made("m4a", 20)))
 
 
 def test_nothing_but_the_given_file_is_opened(tmp_path, wav):

@@ -44,7 +44,7 @@ def test_depth_is_kept(kind, depth, step):
 
 
 @pytest.mark.parametrize("kind", ["wav", "flac", "aiff", "caf", "w64", "ogg", "opus"])
-@pytest.mark.parametrize("layout", ["FL+FR+FC", "FL+FR+FC+LFE+BL+BR", "FL+FR+FC+LFE+SL+SR", "FL+FR+FC+LFE+BL+BR+SL+SR"])
+@pytest.mark.parametrize("layout", ["FL+FR+FC", "FL+FR+FC+LFE+BL+BR", "FL+FC+FR+SL+SR+LFE", "FL+FR+FC+LFE+BL+BR+SL+SR"])
 def test_each_channel_keeps_its_place(kind, layout):
     hertz = 40 + 20 * np.arange(layout.count("+") + 1)
     tones = np.float32(0.3 * np.sin(2 * np.pi * hertz * np.arange(24_000)[:, None] / 48_000))
@@ -53,6 +53,15 @@ def test_each_channel_keeps_its_place(kind, layout):
     # With only one pair of surround channels, side and back mean the same.
     names = [each.replace("SL+SR", "BL+BR") if len(hertz) == 6 else each for each in (properties.layout, layout)]
     assert dict(zip(names[0].split("+"), found, strict=True)) == dict(zip(names[1].split("+"), hertz, strict=True))
+
+
+@pytest.mark.parametrize(("kind", "count"), [("ogg", 6), ("opus", 6), ("aiff", 16), ("wav", 16)])
+def test_channels_that_are_not_named_in_the_file_keep_their_order(kind, count):
+    hertz = 40 + 20 * np.arange(count)
+    tones = np.float32(0.3 * np.sin(2 * np.pi * hertz * np.arange(24_000)[:, None] / 48_000))
+    layout = "FL+FR+FC+BL+BR+BC+SL+SR+TFL+TFC+TFR+TBL+TBC+TBR+WL+WR" * (count == 16)
+    samples, _ = read_all(written(kind, tones, AudioProperties(48_000, count, layout)))
+    assert (2 * np.abs(np.fft.rfft(samples[:24_000], axis=0)).argmax(0)).tolist() == hertz.tolist()
 
 
 @pytest.mark.parametrize("kind", ["wav", "flac", "mp3", "ogg", "opus"])

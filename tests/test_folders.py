@@ -1,18 +1,22 @@
 """`lace encode` and `decode` over a folder."""
 
 import os
+import re
 import shutil
+import tarfile
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import soundfile
 
 from lace_hf import describe_file
+from lace_hf.audio import AudioWriter
 from lace_hf.cli.folders import output_paths
 from lace_hf.cli.main import run
 
 from .helpers import speech
-from .recordings import recording, voice
+from .recordings import read_all, recording, voice
 
 CLIPS = {"a.wav": 3000, "Ünï cödé/b c.FLAC": 4000, "deep/er/v1.2.wav": 5000, "twin.wav": 6000, "twin.flac": 7000}
 
@@ -57,6 +61,9 @@ def test_every_file_is_coded_or_named(capsys, monkeypatch):
     Path("in/film.mp4").write_bytes(recording(voice(0.2), 24_000, "mp4", "aac", video=True))
     shutil.copy("in/a.wav", "in/dictation.001")
     shutil.copy("in/a.wav", "in/.memo.wav")
+    with tarfile.open("in/backup.tar", "w") as archive:
+        Path("song.mp3").write_bytes(recording(voice(3), 24_000, "mp3", "libmp3lame"))
+        archive.add("song.mp3")
     os.mkfifo("in/live.wav")
     Path("in/locked").mkdir()
     scandir = os.scandir
@@ -68,7 +75,7 @@ def test_every_file_is_coded_or_named(capsys, monkeypatch):
         return scandir(path)
 
     monkeypatch.setattr(os, "scandir", guarded)
-    with pytest.raises(SystemExit, match="7 of 13 files written, 4 passed over, 2 failed"):
+    with pytest.raises(SystemExit, match="7 of 14 files written, 5 passed over, 2 failed"):
         lace("encode in packed --bitrate 2")
     listed = capsys.readouterr().err
     assert all(f"in/{name} is passed over" in listed for name in (".memo.wav", "._a.wav", "notes.txt", "live.wav"))
@@ -133,6 +140,16 @@ def test_decoding_knows_its_own_outputs(kind, capsys):
         lace(f"{command} --end 0.1")
     assert len(output.read_bytes()) == len(whole)
 
+    samples, properties = read_all(output)
+    assert len(samples) / properties.sampling_rate == pytest.approx(5000 / 16_000, abs=0.01)
+    tags = {"encoded_by": re.search(rb"lace-hf \S{49}", whole)[0].decode()}
+    with output.open("wb") as stream:  # As an editor would, which keeps the tags.
+        AudioWriter(stream, "", kind, replace(properties, tags=tags)).write([samples / 2, samples])
+    edited = output.read_bytes()
+    with pytest.raises(SystemExit, match="1 failed"):
+        lace(f"{command} --force")
+    assert ("has been edited" in capsys.readouterr().err, output.read_bytes()) == (True, edited)
+
 
 def test_decoding_never_replaces_a_recording(capsys):
     lace("encode in packed --bitrate 2")
@@ -162,6 +179,9 @@ def test_a_private_folder_stays_private():
     lace("encode in packed --bitrate 2")
     assert Path("packed/deep").stat().st_mode & 0o077 == 0
     assert Path("packed").stat().st_mode == Path("in").stat().st_mode
+    assert Path("packed/a.lace").stat().st_mode == Path("in/a.wav").stat().st_mode
+    lace("encode in/deep/er packed --bitrate 2")
+    assert Path("packed/v1.2.lace").stat().st_mode & 0o077 == 0, "a folder above its source is closed"
 
 
 def test_no_two_files_share_an_output():

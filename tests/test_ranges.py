@@ -107,7 +107,7 @@ def test_a_damaged_header_is_an_error_that_salvage_mends_in_full(pack, tmp_path)
     decoded, path = pack(codec := tiny_codec()), tmp_path / "a.lace"
     whole = decoded()
     path.write_bytes(bytes(30) + path.read_bytes()[30:])
-    with pytest.raises(LaceFileError, match="with no audio lost"):
+    with pytest.raises(LaceFileError, match=r"damaged at 0\.00 s"):
         decoded()
     assert decode_file(path, tmp_path / "rest.wav", codec, salvage=True)[0][:2] == (0, 0)
     np.testing.assert_array_equal(soundfile.read(tmp_path / "rest.wav")[0], whole)

@@ -2,13 +2,18 @@
 
 import os
 import sys
+from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
+from ..utils.errors import printable
+
 _AUDIO = ".3ga .aac .ac3 .aif .aifc .aiff .amr .ape .au .awb .bwf .caf .flac .m4a .m4b .mka .mp2 .mp3 .oga .ogg .opus"
-_MORE_AUDIO = ".rf64 .snd .sph .spx .w64 .wav .weba .wma .wv"
-_VIDEO = ".3g2 .3gp .avi .m4v .mkv .mov .mp4 .mpeg .mpg .ogv .webm .wmv"
+_MORE_AUDIO = ".dts .eac3 .gsm .rf64 .snd .sph .spx .w64 .wav .weba .wma .wv"
+_VIDEO = ".3g2 .3gp .avi .flv .m2ts .m4v .mkv .mov .mp4 .mpeg .mpg .mts .ogv .ts .webm .wmv"
 AUDIO_SUFFIXES = frozenset(f"{_AUDIO} {_MORE_AUDIO} {_VIDEO}".split())
+# What lies beside the audio of a corpus as a matter of course.
+_NOTES = frozenset({"", ".csv", ".json", ".jsonl", ".lab", ".md", ".parquet", ".textgrid", ".tsv", ".txt"})
 
 
 class Listing(NamedTuple):
@@ -48,5 +53,8 @@ def find_audio(folder: Path) -> list[Path]:
     for path, reason in listing.unreadable.items():
         print(f"Warning: {path} is left out. It cannot be listed: {reason}.", file=sys.stderr)
     if files := [path for path in listing.files if path.suffix.lower() in AUDIO_SUFFIXES]:
+        others = Counter(path.suffix.lower() for path in listing.files)
+        if counts := [f"{others[suffix]:,} {suffix}" for suffix in sorted(others.keys() - AUDIO_SUFFIXES - _NOTES)]:
+            print(f"In {folder}, these are not taken for audio: {printable(', '.join(counts))}.", file=sys.stderr)
         return files
     raise FileNotFoundError(f"{folder} holds no files that end in .wav, .flac, .mp3 or another suffix of audio.")

@@ -15,6 +15,7 @@ from ..utils.streams import Input, PathOrFile, open_input
 from .complaints import errors_logged, first_error
 from .embedded_tags import ends_in_tag, leading_tag_bytes
 from .interrupts import GuardedInput, interrupts_kept, raise_interrupt
+from .leftovers import Leftovers
 from .properties import AudioProperties, Samples
 
 AudioSource = PathOrFile | Mapping[str, Any]
@@ -48,11 +49,10 @@ _SEEK_MARGIN = 2**15
 _SAMPLING_RATES = range(1_000, 768_001)
 _MOST_CHANNELS = 64
 _LONGEST_JUMP_SECONDS = 0.05
-_MOST_BYTES_AFTER_WAV = 2**16
 
 
-class NoAudioError(ValueError):
-    """The bytes are no recording, or one without sound."""
+class NoAudioStreamError(ValueError):
+    """The file opens but has no audio stream, as with a picture or a silent film."""
 
 
 class AudioReader:
@@ -65,10 +65,11 @@ class AudioReader:
         input: The bytes that are being read.
     """
 
-    def __init__(self, container: Any, source: Input, early_complaint: str | None) -> None:
+    def __init__(self, container: Any, source: Input, leftovers: Leftovers, early_complaint: str | None) -> None:
         self.input, self._container, self._early_complaint = source, container, early_complaint
+        self._leftovers = leftovers
         if not container.streams.audio:
-            raise NoAudioError(f"{source.label} has no audio stream.")
+            raise NoAudioStreamError(f"{source.label} has no audio stream.")
         self._stream = container.streams.best("audio") or container.streams.audio[0]
         if (decoder := self._stream.codec_context) is None:
             raise ValueError(f"Cannot read {source.label} as audio: FFmpeg has no decoder for its codec.")
@@ -95,6 +96,11 @@ class AudioReader:
             depth=_depth(first.format.packed.name, decoder.name),
             tags={key: value for key, value in self.all_tags.items() if key not in _TECHNICAL_TAGS and value != "und"},
         )
+
+    @property
+    def starts_as_audio(self) -> bool:
+        """False where FFmpeg had to search other bytes for frames of MP3 or AAC."""
+        return self._container.format.name not in ("mp3", "aac") or self._leftovers.head.startswith((b"ID3", b"\xff"))
 
     def chunks(self, seconds: float = 2.0) -> Iterator[Samples]:
         """Yield all the audio as `(samples, channels)`, a little over `seconds` at a time."""
@@ -184,18 +190,12 @@ class AudioReader:
                     tag_bytes = max(tag_bytes - len(data), 0)
                 else:
                     yield packet, ends_in_tag(data)
-        if kind == "wav":
-            self._check_nothing_follows(audio_end)
-
-    def _check_nothing_follows(self, audio_end: int) -> None:
-        """FFmpeg stops at the length in a WAV's header, which is too short past 4 GB and in joined files."""
-        if (
-            self.input.size()
-            > max(audio_end, 8 + int.from_bytes(self.input.head[4:8], "little")) + _MOST_BYTES_AFTER_WAV
-        ):
-            raise self._damage("more follows than its header counts. It may be several WAV files joined, or over 4 GB")
+        if reason := self._leftovers.after(audio_end):
+            raise self._damage(reason)
 
     def _damage(self, reason: str | None) -> ValueError:
+        if "mp4" in self._container.format.name and not self.input.seekable() and not self._decoded_seconds:
+            reason = "its index is at its end, where a pipe cannot go back from. Give the file's path"
         return ValueError(f"Cannot read {self.input.label} past {self._decoded_seconds:.2f} s: {reason}.")
 
 
@@ -206,6 +206,7 @@ def open_audio(source: AudioSource) -> Iterator[AudioReader]:
     if isinstance(source, Mapping):
         place, name = source["path"] if source["bytes"] is None else io.BytesIO(source["bytes"]), source["path"]
     with open_input(place, name) as stream, errors_logged(), interrupts_kept():  # type: ignore[arg-type]
+        leftovers = Leftovers(stream)
         with av.logging.Capture() as logs:
             try:
                 container = av.open(
@@ -213,8 +214,11 @@ def open_audio(source: AudioSource) -> Iterator[AudioReader]:
                 )
             except av.FFmpegError as error:
                 reason = first_error(logs) or error.strerror
-                raise NoAudioError(f"Cannot read {stream.label} as audio: {reason}.") from error
-        with container, closing(AudioReader(container, stream, first_error(logs, container.format.name))) as reader:
+                raise ValueError(f"Cannot read {stream.label} as audio: {reason}.") from error
+        with (
+            container,
+            closing(AudioReader(container, stream, leftovers, first_error(logs, container.format.name))) as reader,
+        ):
             yield reader
 
 

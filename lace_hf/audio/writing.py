@@ -32,10 +32,14 @@ _ENCODERS = {
 }
 # The others go back to write their length, and are unreadable without it.
 _FOR_PIPES = ("au", "flac", "mp3", "ogg", "opus", "wav")
-_MOST_CHANNELS = {"flac": 8, "mp3": 2}
+_MOST_CHANNELS = {"flac": 8, "mp3": 2, "opus": 8}
 _MOST_BYTES = dict.fromkeys(("aif", "aiff", "wav"), 2**32 - 2**21)
 _BITRATE_PER_CHANNEL = {"libmp3lame": 96_000, "libopus": 64_000}
 _HIGHEST_VORBIS_RATE = 192_000
+# FFmpeg's encoders take channels in this order, which is WAV's.
+_SPEAKERS: tuple[str, ...] = ("FL", "FR", "FC", "LFE", "BL", "BR", "FLC", "FRC", "BC", "SL", "SR")
+_SPEAKERS += ("TC", "TFL", "TFC", "TFR", "TBL", "TBC", "TBR")
+_AS_BACK = {"SL": "BL", "SR": "BR"}
 # In Vorbis and Opus, the number of channels says what they are and in which order.
 _XIPH_LAYOUTS = {
     3: "FL+FC+FR",
@@ -99,20 +103,27 @@ class AudioWriter:
 
     def _channels(self) -> tuple[str, list[int]]:
         """The layout to give the encoder, and the order in which it takes our channels."""
-        count, layout = self.properties.channels, self.properties.layout
-        if not layout:
+        count, is_xiph = self.properties.channels, self.kind in ("ogg", "opus")
+        names = self.properties.layout.split("+") if self.properties.layout else []
+        if is_xiph and count in _XIPH_LAYOUTS:
+            wanted = _XIPH_LAYOUTS[count].split("+")
+            # Where there is only one pair of surround channels, side and back mean the same.
+            names = [_AS_BACK.get(name, name) if count <= 6 else name for name in names] or sorted(
+                wanted, key=_SPEAKERS.index
+            )
+            if sorted(names) != sorted(wanted):
+                raise ValueError(f"{self.name} cannot hold the channels {self.properties.layout}. Choose WAV or FLAC.")
+            if self.kind == "ogg":
+                return "", list(map(names.index, wanted))
+        is_apples = self.kind in ("aif", "aiff", "caf")
+        if len(set(names) & set(_SPEAKERS)) < count or (is_apples and count > 8):
             return {1: "mono", 2: "stereo"}.get(count, f"{count} channels"), list(range(count))
-        if self.kind not in ("ogg", "opus"):
-            # Apple's 7.1 has the side channels before the back ones, and FFmpeg does not move them.
-            is_apples = self.kind in ("aif", "aiff", "caf") and layout == "FL+FR+FC+LFE+BL+BR+SL+SR"
-            return layout, [0, 1, 2, 3, 6, 7, 4, 5] if is_apples else list(range(count))
-        # Where there is only one pair of surround channels, side and back mean the same.
-        names = (layout if count > 6 else layout.replace("SL+SR", "BL+BR")).split("+")
-        wanted = _XIPH_LAYOUTS.get(count, "").split("+")
-        if sorted(names) != sorted(wanted):
-            raise ValueError(f"{self.name} cannot hold the channels {layout}. Choose WAV or FLAC.")
-        # FFmpeg puts them in order by itself.
-        return "+".join(names), list(map(names.index, wanted if self.kind == "ogg" else names))
+        ordered = sorted(names, key=_SPEAKERS.index)
+        layout = "+".join(ordered)
+        # Apple's 7.1 has the side channels before the back ones, and FFmpeg does not move them.
+        if is_apples and layout == "FL+FR+FC+LFE+BL+BR+SL+SR":
+            ordered[4:] = ordered[6:] + ordered[4:6]
+        return layout, list(map(names.index, ordered))
 
     def _rate(self) -> int:
         rate = self.properties.sampling_rate

@@ -57,7 +57,8 @@ def encode(parser: ArgumentParser) -> Action:
         convert(source, target)
         if isinstance(target, Path):
             facts = describe_file(target)
-            print(f"{target}: {facts['seconds']:.2f} s in {facts['bytes']:,} bytes, {_kbps(facts['bitrate'])}")
+            size = f"{facts['seconds']:.2f} s in {facts['bytes']:,} bytes, {_kbps(facts['bitrate'])}"
+            print(f"{printable(str(target))}: {size}")
 
     return run
 
@@ -91,11 +92,11 @@ def decode(parser: ArgumentParser) -> Action:
             return given or named[header.model]
 
         @functools.lru_cache(1)
-        def mark(source: Path) -> dict[str, str]:
+        def mark(source: Path) -> str:
             return decoding_mark(source, find(read_header(source), str(source)), request)
 
-        def convert(source: PathOrFile, target: PathOrFile, tags: dict[str, str] | None = None) -> None:
-            for gap in decoding.decode(source, target, find, request, arguments.force, arguments.format, tags):
+        def convert(source: PathOrFile, target: PathOrFile, mark: str | None = None) -> None:
+            for gap in decoding.decode(source, target, find, request, arguments.force, arguments.format, mark):
                 tqdm.write(f"lace: {printable(name_of(source))} is damaged {gap.description}.", sys.stderr)
 
         if not _is_folder(source):
@@ -104,7 +105,7 @@ def decode(parser: ArgumentParser) -> Action:
         job = FolderJob(source, Path(arguments.output), f".{arguments.format or 'wav'}", why_not_lace)
         summary = job.run(
             lambda source, target: convert(source, target, mark(source)),
-            lambda source, target: why_decode_again(target, source, mark(source), request),
+            lambda source, target: why_decode_again(target, source, mark(source)),
             arguments.force,
             model_files(arguments),
         )

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tqdm.auto import tqdm
 
-from ..audio import AUDIO_SUFFIXES, list_files, open_audio
+from ..audio import AUDIO_SUFFIXES, NoAudioStreamError, list_files, open_audio
 from ..utils.atomic import keep_private
 from ..utils.errors import printable
 from ..utils.streams import status_of
@@ -55,6 +55,9 @@ class FolderJob:
             _say(f"{path} is passed over: {reason}.")
         for path, reason in self.listing.unreadable.items():
             _say(f"{path} is left out. It cannot be listed: {reason}.")
+        for source, target in self.paths.items():
+            if (older := target.with_name(source.stem + target.suffix)) != target and older.exists():
+                _say(f"{older} stays as it is. {source} now shares that name, so its output is {target.name}.")
         inputs = {(status.st_dev, status.st_ino) for status in map(status_of, [*self.paths, *other_inputs]) if status}
         for source, target in tqdm(self.paths.items(), unit="file", delay=2):
             try:
@@ -74,7 +77,7 @@ class FolderJob:
             except (ValueError, OSError) as error:
                 counts["failed"] += 1
                 _say(f"{source} is left out. {error}")
-        summary = f"{self.target}: {_summary(counts)}"
+        summary = f"{printable(str(self.target))}: {_summary(counts)}"
         if counts["failed"] or counts["stale"] or not self.paths:
             raise ValueError(summary if self.paths else f"{self.source} holds nothing to convert. {_summary(counts)}")
         return summary
@@ -90,16 +93,16 @@ class FolderJob:
 
 
 def why_not_audio(path: Path) -> str | None:
-    """None for a file that should be encoded. One with a suffix of audio always is, so its fault is an error."""
-    if path.suffix.lower() in AUDIO_SUFFIXES:
-        return None
+    """None for a file that should be encoded. Where its suffix promises audio, a fault in it is then an error."""
+    is_promised = path.suffix.lower() in AUDIO_SUFFIXES
     try:
-        with open_audio(path):
-            return None
-    except ValueError:
+        with open_audio(path) as audio:
+            # FFmpeg also finds the MP3s inside an archive.
+            return None if is_promised or audio.starts_as_audio else "it holds no audio"
+    except NoAudioStreamError:
         return "it holds no audio"
-    except OSError as error:
-        return f"it cannot be opened ({error.strerror})"
+    except (ValueError, OSError) as error:
+        return None if is_promised else str(error).rstrip(".")
 
 
 def why_not_lace(path: Path) -> str | None:

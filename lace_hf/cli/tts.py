@@ -89,7 +89,8 @@ def speak(parser: ArgumentParser) -> Action:
                     _warn(f"the model did not stop by itself on {part.text!r}. Try another --seed.")
                 yield part.audio[:, None]
 
-        with open_output(arguments.output, arguments.force, sources) as stream:
+        private = [source for source in sources if source not in MINI_VOICES.values()]
+        with open_output(arguments.output, arguments.force, private) as stream:
             AudioWriter(stream, str(arguments.output), arguments.output.suffix[1:], AudioProperties(rate)).write(
                 spoken()
             )

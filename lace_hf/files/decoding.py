@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +14,7 @@ from ..codec.modeling_lace_codec import LaceCodecModel
 from ..format import Header, LaceReader
 from ..utils.atomic import open_output
 from ..utils.streams import Input, PathOrFile, is_path, name_of, open_input
+from .marks import mark_tags, seal
 from .progress import with_progress
 from .streams import to_channels
 from .timeline import MAX_EXPANSION, Gap, Request, Timeline
@@ -63,17 +64,17 @@ def decode(
     request: Request,
     overwrite: bool = False,
     kind: str | None = None,
-    more_tags: Mapping[str, str] | None = None,
+    mark: str | None = None,
 ) -> list[Gap]:
-    """`decode_file`, for a caller that finds models in its own way or adds tags."""
+    """`decode_file`, for a caller that finds models in its own way. A `mark` needs a path as the target."""
     suffix = Path(str(target)).suffix[1:].lower() if is_path(target) else ""
     if kind and suffix and kind.lower() != suffix:
         raise ValueError(f"The format {kind} contradicts the suffix of {target}.")
     with open_input(source) as stream, open_output(target, overwrite, [source]) as output:
         # What can be refused is refused before a model loads or a sample is written.
-        num_samples = count_samples(stream, request) if stream.seekable() else 0
+        num_samples = _timeline(stream, request).survey() if stream.seekable() else 0
         timeline = _timeline(stream, request)
-        header, tags = timeline.header, {**timeline.reader.tags, **(more_tags or {})}
+        header, tags = timeline.header, {**timeline.reader.tags, **(mark_tags(mark) if mark else {})}
         properties = AudioProperties(header.sampling_rate, header.channels, header.layout, header.depth, tags)
         writer = AudioWriter(
             output, name_of(target), kind or (suffix if is_path(target) else "wav"), properties, num_samples
@@ -81,12 +82,9 @@ def decode(
         check_codec(codec := find(header, stream.label), header, stream.label)
         rate = header.sampling_rate
         writer.write(with_progress(_decode_samples(timeline, codec), "Decoding", rate, num_samples / rate or None))
+        if mark:
+            seal(output)
     return timeline.gaps
-
-
-def count_samples(stream: Input, request: Request) -> int:
-    """The samples per channel that a file that can seek would decode to. This raises whatever is wrong with it."""
-    return _timeline(stream, request).survey()
 
 
 def find_codec(header: Header, name: str) -> LaceCodecModel:
@@ -124,17 +122,24 @@ def _decode_samples(timeline: Timeline, codec: LaceCodecModel) -> Iterator[Sampl
     silence = origin * header.hop_length % (model_rate // math.gcd(*rates))
     position = (origin * header.hop_length - silence) * rate // model_rate
     seconds = (part.T.numpy() for audio in _decode_from(origin, timeline, codec) for part in audio.split(model_rate, 1))
-    chunks = itertools.chain([held := np.zeros((silence, header.channels), np.float32)], seconds)
-    held, padding = held[:0], header.samples_of(1) + 2
-    for chunk in itertools.chain(resample_stream(chunks, *rates, header.channels), [None]):
-        # The length comes last in a file, so what may be the padding of its last frame has to wait.
-        held = held if chunk is None else np.concatenate([held, chunk])
-        ready, held = np.split(held, [len(held) if chunk is None else max(len(held) - padding, 0)])
+    chunks = itertools.chain([np.zeros((silence, header.channels), np.float32)], seconds)
+    # The length comes last in a file, so what may be the padding of its last frame has to wait for it.
+    for chunk in _lagging(resample_stream(chunks, *rates, header.channels), header.samples_of(1) + 2):
         wanted = timeline.samples
-        yield ready[max(wanted.start - position, 0) : max(wanted.stop - position, 0)]
-        position += len(ready)
-        if position >= wanted.stop and timeline.request.end is not None and wanted:
+        yield chunk[max(wanted.start - position, 0) : max(wanted.stop - position, 0)]
+        position += len(chunk)
+        if wanted and position >= wanted.stop and timeline.request.end is not None:
             return
+
+
+def _lagging(chunks: Iterator[Samples], lag: int) -> Iterator[Samples]:
+    """The same audio, with its latest `lag` samples held back until more has come or it has ended."""
+    held = next(chunks)
+    for chunk in chunks:
+        held = np.concatenate([held, chunk])
+        yield held[:-lag]
+        held = held[-lag:]
+    yield held
 
 
 def _decode_from(origin: int, timeline: Timeline, codec: LaceCodecModel) -> Iterator[torch.Tensor]:

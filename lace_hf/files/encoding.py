@@ -1,6 +1,6 @@
 """Audio to a .lace file."""
 
-import itertools
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, fields
 from pathlib import Path
@@ -116,13 +116,14 @@ def _encode_blocks(
             mixes[index] = mix
             yield audio
 
-    def tokens(frame: int) -> Iterator[torch.Tensor]:
+    def tokens() -> Iterator[torch.Tensor]:
+        frames = range(0)
         for window in codec.audio_windows(streams()):
-            frames = range(frame, frame := frame - (window.start - window.stop) // header.hop_length)
+            frames = range(frames.stop, frames.stop + math.ceil((window.stop - window.start) / header.hop_length))
             is_coded = np.stack([mixes[each // size].is_coded for each in frames], 1)
             yield _encode_window(window, is_coded, codec, options)
 
-    for index, (values, _, stop) in zip(itertools.count(), cut_windows(tokens(0), size, 0)):
+    for index, (values, _, stop) in enumerate(cut_windows(tokens(), size, 0)):
         codes, ends = values[..., :stop].numpy()
         yield Block(index * size, codes, ends.astype(bool), mixes.pop(index).steering)
 

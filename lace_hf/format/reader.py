@@ -59,7 +59,7 @@ class LaceReader:
         if stop is not None:
             rest = self._scanner.get(self._file.position, _MOST_BYTES_AFTER_END + 1)
             if MAGIC in rest or len(rest) > _MOST_BYTES_AFTER_END:
-                yield Damage(stop, stop, "other data follows its end, as when files are joined")
+                yield Damage(stop, stop, "other data follows its end, as when files are joined, and is not decoded")
 
     def blocks(self) -> Iterator[Block]:
         """Yield the blocks of a whole file. Any damage is an error."""
@@ -78,7 +78,7 @@ class LaceReader:
         """Such as "from 4.80 to 9.60 s: a block is missing"."""
         start, stop = self.seconds(damage)
         if damage.stop == damage.start:
-            return f"at {start:.2f} s, with no audio lost: {damage.reason}"
+            return f"at {start:.2f} s: {damage.reason}"
         return (f"after {start:.2f} s" if stop is None else f"from {start:.2f} to {stop:.2f} s") + f": {damage.reason}"
 
     def error(self, damage: Damage) -> LaceFileError:

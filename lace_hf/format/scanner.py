@@ -5,6 +5,7 @@ from typing import Protocol
 from .contents import LaceFileError
 
 _CHUNK = 2**16
+_KEPT_BEHIND = 8
 _FAILED_BYTES_ALLOWED = 2**26
 _FAILED_BYTES_PER_BYTE = 16
 
@@ -45,8 +46,8 @@ class Scanner:
         return self._start + found
 
     def release(self, position: int) -> None:
-        """Forget the bytes before `position`."""
-        count = min(position - self._start, len(self._held))
+        """Forget the bytes before `position`, but for a few."""
+        count = min(max(position - _KEPT_BEHIND - self._start, 0), len(self._held))
         del self._held[:count]
         self._start += count
 

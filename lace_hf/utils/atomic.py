@@ -92,14 +92,19 @@ def atomic_folder(path: str | os.PathLike[str]) -> Iterator[Path]:
 
 
 def keep_private(path: Path, sources: Iterable[PathOrFile]) -> None:
-    """Close a file or folder to its group and to others, where any of these files or folders is closed to them."""
-    own, closed = path.stat(), 0
-    for source in map(status_of, sources):
-        if source is not None and (stat.S_ISREG(source.st_mode) or stat.S_ISDIR(source.st_mode)):
-            # A folder that can be listed but not entered gives nothing away.
-            needed = 0o5 if stat.S_ISDIR(source.st_mode) else 0o4
-            for_others = source.st_mode & needed == needed
-            for_group = source.st_mode >> 3 & needed == needed if source.st_gid == own.st_gid else for_others
+    """Close a file or folder to its group and to others, where any of these files or folders is closed to them.
+
+    A source is closed too if a folder above it is, unless that folder is above `path` as well.
+    """
+    own, shared, closed = path.stat(), set(path.resolve().parents), 0
+    for source in sources:
+        if (status := status_of(source)) is None or not (stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)):
+            continue
+        above = set(Path(source).resolve().parents) - shared if isinstance(source, str | os.PathLike) else set()
+        to_read = stat.S_IROTH | stat.S_IXOTH * stat.S_ISDIR(status.st_mode)
+        for each, needed in [(status, to_read), *((folder.stat(), stat.S_IXOTH) for folder in above)]:
+            for_others = each.st_mode & needed == needed
+            for_group = each.st_mode >> 3 & needed == needed if each.st_gid == own.st_gid else for_others
             closed |= stat.S_IRWXO * (not for_others) | stat.S_IRWXG * (not for_group)
     if own.st_mode & closed:
         path.chmod(stat.S_IMODE(own.st_mode) & ~closed)

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -11,7 +11,6 @@ PathOrFile = str | os.PathLike[str] | BinaryIO
 
 HASH_BYTES = 8
 _CHUNK = 2**16
-_HEAD_BYTES = 8
 
 
 def is_path(place: object) -> bool:
@@ -38,12 +37,17 @@ def status_of(place: PathOrFile) -> os.stat_result | None:
 
 
 class Input:
-    """A binary stream that starts at the position where it was handed over. It keeps its first bytes as `head`."""
+    """A binary stream that starts at the position where it was handed over.
+
+    Attributes:
+        label: What messages call it.
+        watcher: If set, it gets the position and the bytes of each read.
+    """
 
     def __init__(self, stream: BinaryIO, name: str) -> None:
         self.label, self._stream = name, stream
         self._start = stream.tell() if self.seekable() else 0
-        self.head = b""
+        self.watcher: Callable[[int, bytes], None] | None = None
         self._position, self._hash = 0, hashlib.blake2b(digest_size=HASH_BYTES)
 
     def seekable(self) -> bool:
@@ -54,8 +58,8 @@ class Input:
         data = getattr(self._stream, "read1", self._stream.read)(size)
         if not isinstance(data, bytes):
             raise ValueError(f"Cannot read {self.label} as bytes. Open the file in binary mode.")
-        if self._position == len(self.head):
-            self.head += data[: _HEAD_BYTES - len(self.head)]
+        if self.watcher:
+            self.watcher(self._position, data)
         self._position += len(data)
         if not self.seekable():
             self._hash.update(data)
@@ -63,6 +67,8 @@ class Input:
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         """The new position, or -1 as in C: FFmpeg tries positions that do not exist."""
+        if not self.seekable():
+            return -1
         try:
             self._position = self._stream.seek(offset + self._start * (whence == os.SEEK_SET), whence) - self._start
         except (OSError, ValueError, OverflowError):
@@ -76,9 +82,12 @@ class Input:
         """The number of bytes. This moves to the end."""
         if self.seekable():
             return self.seek(0, os.SEEK_END)
+        self.skip_to_end()
+        return self._position
+
+    def skip_to_end(self) -> None:
         while self.read(_CHUNK):
             pass
-        return self._position
 
     def content_hash(self) -> str:
         """A short hash of all the bytes, in hexadecimal. This moves to the end."""

@@ -1,0 +1,52 @@
+"""Audio that FFmpeg leaves unread without a word: a second file after the first, and a WAV past its stated length."""
+
+import re
+
+from ..utils.streams import Input
+from .embedded_tags import leading_tag_bytes
+
+# How the containers start that FFmpeg does not read past: WAV, W64, AIFF, CAF, MP4 and ASF.
+_SIGNATURES = [
+    re.compile(pattern, re.DOTALL)
+    for pattern in (
+        rb"RIFF....WAVE",
+        rb"riff\x2e\x91\xcf\x11",
+        rb"FORM....AIF[FC]",
+        rb"caff\x00\x01\x00\x00",
+        rb"ftyp(?<=\0\0\0.ftyp)",
+        rb"\x30\x26\xb2\x75\x8e\x66\xcf\x11",
+    )
+]
+_HEAD_BYTES = 12
+_MOST_BYTES_AFTER_WAV = 2**16
+
+
+class Leftovers:
+    """Watches all that is read from an input, because a pipe cannot be searched afterwards."""
+
+    def __init__(self, source: Input) -> None:
+        self.head, self._source = b"", source
+        self._tail, self._last_start = b"", -1
+        source.watcher = self._watch
+
+    def after(self, audio_end: int) -> str | None:
+        """What follows the byte at which the audio ended, if that may be more audio. This reads to the end."""
+        if not any(signature.search(self.head) for signature in _SIGNATURES):
+            return None
+        stated_end = max(audio_end, 8 + int.from_bytes(self.head[4:8], "little"))
+        is_tag = self._source.seek(stated_end) >= 0 and leading_tag_bytes(self._source.read(_HEAD_BYTES * 4))
+        self._source.seek(audio_end)
+        self._source.skip_to_end()
+        if self._last_start >= audio_end:
+            return "another file follows, and files of this format cannot be joined by their bytes"
+        if self.head.startswith(b"RIFF") and self._source.tell() > stated_end + _MOST_BYTES_AFTER_WAV and not is_tag:
+            return "more follows than its header counts, as in a WAV file of over 4 GB"
+        return None
+
+    def _watch(self, position: int, data: bytes) -> None:
+        if position == len(self.head):
+            self.head += data[: _HEAD_BYTES - position]
+        seen, self._tail = self._tail + data, (self._tail + data[-_HEAD_BYTES:])[-_HEAD_BYTES:]
+        for signature in _SIGNATURES:
+            for match in signature.finditer(seen) if signature.search(self.head) else ():
+                self._last_start = max(self._last_start, position + len(data) - len(seen) + match.start())
