@@ -19,7 +19,7 @@ SECONDS = 10
 
 
 @torch.no_grad()
-def stages(model: str, device: str, rounds: int) -> str:
+def stages(model: str, against: str | None, device: str, rounds: int) -> str:
     codec = lace_hf.load_codec(model).to(device)
     backbone, rate = codec.backbone, codec.config.sampling_rate
     audio = torch.from_numpy(np.resize(read_mono(DEMO_CLIP, rate), SECONDS * rate))[None, None].to(device)
@@ -33,6 +33,11 @@ def stages(model: str, device: str, rounds: int) -> str:
     if isinstance(backbone, SpectralBackbone):
         magnitudes = backbone.stft.analyse(audio[0]).abs()
         contenders["  its phase"] = lambda: rebuild_waveform(magnitudes, backbone.stft, backbone.phase_iterations)
+    if against is not None:
+        other = lace_hf.load_codec(against).to(device)
+        if other.config.sampling_rate != rate:
+            raise ValueError(f"--against needs a codec of the same sampling rate, {rate} Hz.")
+        contenders[f"encode and decode by {against}"] = lambda: other.decode(**other.encode(audio))
     seconds = race(contenders, rounds)
     whole = seconds["encode and decode"]
     rows = ([name, f"{1000 * t:.0f}", f"{t / whole:.0%}", f"{t / SECONDS:.4f}"] for name, t in seconds.items())
@@ -42,6 +47,7 @@ def stages(model: str, device: str, rounds: int) -> str:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=DEFAULT_CODEC)
+    parser.add_argument("--against", metavar="MODEL", help="another codec to time in the same rounds")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--rounds", type=int, default=9)
     arguments = parser.parse_args()

@@ -10,7 +10,7 @@ from huggingface_hub import EvalResult, ModelCard, ModelCardData
 from lace_hf import LaceCodecModel, LaceTTSForCausalLM
 from lace_hf.codec.fingerprint import weights_digest
 from lace_hf.evaluation.report import COLUMNS, describe_data, results_table
-from lace_hf.hub.bundled import BUNDLED_CODECS, DEFAULT_CODEC, DEFAULT_TTS
+from lace_hf.hub.bundled import BUNDLED_CODECS, DEFAULT_TTS
 from lace_hf.quantization.options import Options
 from lace_hf.utils.markdown import escape
 
@@ -19,6 +19,7 @@ Model = LaceCodecModel | LaceTTSForCausalLM
 _TEMPLATES = Path(__file__).parent / "templates"
 # The real-time factor belongs to a machine, not to a checkpoint.
 _LEFT_OUT = ("rtf",)
+_CONSTANTS = {"lace-mini": "MINI_CODEC", "lace-small": "SMALL_CODEC", DEFAULT_TTS: "MINI_TTS"}
 
 
 def read_results(paths: Sequence[Path], model: Model) -> list[dict[str, Any]]:
@@ -55,11 +56,11 @@ def write_card(
         notes: Markdown on the training data and its credit.
     """
     is_codec = isinstance(model, LaceCodecModel)
-    bundled_name, constant = (DEFAULT_CODEC, "MINI_CODEC") if is_codec else (DEFAULT_TTS, "MINI_TTS")
+    bundled_name = codec_of(model).origin if is_codec else DEFAULT_TTS
     config, name = codec_of(model).config, repo_id.partition("/")[2] if repo_id else bundled_name
     task = "audio-to-audio" if is_codec else "text-to-speech"
     trained_on = list(dict.fromkeys(filter(None, [(training or {}).get("dataset"), *datasets])))
-    labels = [_label(each["setup"]["system"]) for each in results]
+    labels = [_label(each["setup"]["system"], config.texture) for each in results]
     if len(set(labels)) < len(labels):
         labels = [
             f"{label}, on {each['setup']['data']['name']} ({n})"
@@ -81,7 +82,7 @@ def write_card(
         data,
         template_str="".join((_TEMPLATES / part).read_text(encoding="utf-8") for part in parts) + "\n",
         name=escape(name),
-        location=json.dumps(repo_id) if repo_id else f"lace_hf.{constant}",
+        location=json.dumps(repo_id) if repo_id else f"lace_hf.{_CONSTANTS[bundled_name]}",
         on_hub=repo_id is not None,
         config=config,
         tts=model.config,
@@ -115,14 +116,16 @@ def describe_options(options: Options) -> str:
     return f"{options.segmenter}, {options.num_quantizers} layers at {amount}{shared}{anchor}"
 
 
-def _label(system: Mapping[str, Any]) -> str:
+def _label(system: Mapping[str, Any], texture: float) -> str:
+    """It names the texture of a result where that is not the model's own."""
+    other = "" if system.get("texture", 0) == texture else f", texture {system.get('texture', 0):g}"
     if system["kind"] == "tts":
         best = (
             f"best of {system['candidates']} by {system['ranking_model']}" if system["ranking_model"] else "one sample"
         )
-        return best + ("" if system["use_voice"] else ", no reference")
+        return best + ("" if system["use_voice"] else ", no reference") + other
     gain = f", input at {system['gain_db']:+g} dB" if system["gain_db"] else ""
-    return describe_options(Options(**system["options"])) + gain
+    return describe_options(Options(**system["options"])) + gain + other
 
 
 def _entries(label: str, results: Mapping[str, Any], task: str) -> list[EvalResult]:

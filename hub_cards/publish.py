@@ -37,7 +37,9 @@ def stage(arguments: argparse.Namespace, folder: Path) -> None:
     record = Path(BUNDLED_MODELS.get(arguments.model, arguments.model), "training.json")
     training = json.loads(shutil.copyfile(record, folder / record.name).read_bytes()) if record.exists() else None
     # The credit for a bundled model's training data passes to the models that are made from it.
-    sources = (arguments.model, codec_of(model).origin, config.base_model)
+    sources = {arguments.model, codec_of(model).origin, config.base_model}
+    if "lace-small" in sources:  # It grew from lace-mini, on the same speech.
+        sources.add("lace-mini")
     notes = [_NOTES / f"{name}.md" for name, path in BUNDLED_MODELS.items() if name in sources or path in sources]
     text = "\n".join(path.read_text(encoding="utf-8-sig") for path in notes + arguments.notes)
     write_card(model, arguments.repo_id, results, training, arguments.datasets, text).save(folder / "README.md")

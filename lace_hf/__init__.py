@@ -18,7 +18,7 @@ from .codec.loading import load_codec
 from .codec.modeling_lace_codec import LaceCodecModel
 from .codec.tokens import LaceTokens, expand_codes, union_align
 from .files import decode_file, describe_file, encode_file
-from .hub.bundled import MINI_CODEC, MINI_TTS, MINI_VOICES
+from .hub.bundled import MINI_CODEC, MINI_TTS, MINI_VOICES, SMALL_CODEC
 from .quantization.functional import quantize
 from .tts.configuration_lace_tts import LaceTTSConfig
 from .tts.generation_lace_tts import LaceGenerationMixin
@@ -49,6 +49,7 @@ __all__ = [
     "MINI_TTS",
     "MINI_VOICES",
     "PAPER_SAMPLING",
+    "SMALL_CODEC",
     "LaceCodecConfig",
     "LaceCodecModel",
     "LaceFeatureExtractor",

@@ -1,31 +1,43 @@
 """A small codec on STFT magnitudes, which trains on a CPU. The decoder rebuilds the phase."""
 
-import functools
-
 import torch
 from torch import nn
 from torch.nn import functional as F
 from transformers import initialization
-from transformers.audio_utils import mel_filter_bank
 
 from ..quantization.codebooks import EuclideanCodebook
 from .base import Backbone, Geometry
+from .convnext import Block
+from .loudness import (
+    EXPONENT,
+    LEVEL_FLOOR,
+    emphasis_at,
+    loudness_loss,
+    loudness_of,
+    missing_detail,
+    over_bins,
+    raised,
+    with_skirts,
+)
 from .phase import Stft, power, rebuild_waveform, with_magnitudes
-from .texture import add_texture, noise_pattern
+from .texture import add_texture, noise_pattern, ripple
 
-# The networks work on loudness: magnitude to this power.
-_EXPONENT = 0.3
 # Latent 0 is the local level, as _LEVEL_SCALE * (log level + 1). The other latents describe the spectrum divided by
 # that level, so quiet speech gets the same detail as loud speech.
 _LEVEL_SCALE = 8.0
-_LEVEL_FLOOR = 0.01
 _LEVEL_FRAMES = 31
 _GAIN_FRAMES = 9
-_EMPHASIS_HZ = 800.0
-_NUM_BANDS = 48
-# Texture sets in around here. Lower down, the tokens hold the true fine structure.
-_TEXTURE_HZ = 3000.0
-_TEXTURE_RAMP_HZ = 500.0
+# With this factor, speech has about the same level by its power as by its loudness.
+_POWER_TO_LEVEL = 0.73
+# Of the level's logarithm: the error that quantization alone explains (1 dB), and the largest correction (12 dB).
+_LEVEL_SLACK = 0.035
+_LEVEL_REACH = 0.41
+# Where fixed and predicted noise set in, and how gradually, in Hz. Lower down, what the decoder lacks is not noise but
+# the full depth of the harmonics, which the contrast gives back.
+_HIGH_BAND = (3000.0, 500.0)
+_PREDICTED_BAND = (2200.0, 400.0)
+_CONTRAST = 0.25
+_NOISINESS_WEIGHT = 0.03
 
 
 class SpectralBackbone(Backbone):
@@ -37,6 +49,12 @@ class SpectralBackbone(Backbone):
         hidden_size, intermediate_size, kernel_size: The width, inner width and frames of each block.
         encoder_layers, decoder_layers: Blocks on each side.
         phase_iterations: Griffin-Lim iterations when decoding.
+        envelope_bands: The decoder multiplies each spectrum by an envelope of this many bands, if any.
+        noise_bands: It predicts how much noise each of this many bands needs, and texture also deepens the harmonics.
+            With 0, frequency alone decides.
+        keeps_level: For tones. The level is that of the audio's power, and the decoder holds its output to it. The
+            encoder sees every sine with some leakage, and the loss minds the strongest peaks.
+        envelope_weight: The weight in the loss of the mel bands' errors in decibels.
     """
 
     has_texture = True
@@ -52,6 +70,10 @@ class SpectralBackbone(Backbone):
         encoder_layers: int = 3,
         decoder_layers: int = 4,
         phase_iterations: int = 24,
+        envelope_bands: int = 0,
+        noise_bands: int = 0,
+        keeps_level: bool = False,
+        envelope_weight: float = 0.0,
     ) -> None:
         super().__init__()
         stft_hop, remainder = divmod(geometry.hop_length, spectra_per_frame)
@@ -59,24 +81,28 @@ class SpectralBackbone(Backbone):
             raise ValueError("spectra_per_frame must divide hop_length, and window_length be 2 or more such parts.")
         self.stft, self.spectra_per_frame = Stft(window_length, stft_hop), spectra_per_frame
         self.sampling_rate = geometry.sampling_rate
-        self.phase_iterations = phase_iterations
+        self.phase_iterations, self.keeps_level, self.envelope_weight = phase_iterations, keeps_level, envelope_weight
 
         def network(inputs: int, layers: int, outputs: int) -> nn.Sequential:
-            blocks = [_Block(hidden_size, intermediate_size, kernel_size) for _ in range(layers)]
+            blocks = [Block(hidden_size, intermediate_size, kernel_size) for _ in range(layers)]
             return nn.Sequential(nn.Linear(inputs, hidden_size), *blocks, nn.Linear(hidden_size, outputs))
 
-        bins = spectra_per_frame * (window_length // 2 + 1)
-        self.encoder = network(bins, encoder_layers, geometry.latent_size - 1)
-        self.decoder = network(geometry.latent_size, decoder_layers, 1 + bins)
+        bins = window_length // 2 + 1
+        # The decoder's outputs for a frame: a gain, and then each spectrum's bins, envelope and noisiness.
+        self.output_sizes = [1, *(spectra_per_frame * size for size in (bins, envelope_bands, noise_bands))]
+        self.encoder = network(spectra_per_frame * bins, encoder_layers, geometry.latent_size - 1)
+        self.decoder = network(geometry.latent_size, decoder_layers, sum(self.output_sizes))
         shape = (geometry.codebook_size, geometry.latent_size)
         self.codebooks = nn.ModuleList(EuclideanCodebook(torch.zeros(shape)) for _ in range(geometry.num_codebooks))
         self.loss_weights = {"reconstruction_loss": 1.0, "quantization_error": 0.5}
 
     def encode(self, audio: torch.Tensor) -> torch.Tensor:
-        loudness = _loudness(self._analyse(audio.float())).unflatten(1, (-1, self.spectra_per_frame)).flatten(2)
-        emphasis = self._emphasis(audio.device).repeat(self.spectra_per_frame)
-        energy = (loudness.square() * emphasis).mean(-1, keepdim=True)
-        level = (_smooth(energy, _LEVEL_FRAMES) + _LEVEL_FLOOR**2).sqrt()
+        powers = self._powers(audio.float())
+        if self.keeps_level:
+            powers = with_skirts(powers.unflatten(2, (self.spectra_per_frame, -1))).flatten(2)
+        loudness = raised(powers, EXPONENT / 2)
+        emphasis = emphasis_at(self._hertz(audio.device)).repeat(self.spectra_per_frame)
+        level = _level(_energy(powers) if self.keeps_level else (loudness.square() * emphasis).mean(-1, keepdim=True))
         shape = _run(self.encoder, (loudness / level - 0.5) * emphasis.sqrt())
         return torch.cat([_LEVEL_SCALE * (level.log() + 1), shape], -1)
 
@@ -84,29 +110,34 @@ class SpectralBackbone(Backbone):
         return self.decode_textured(latents, 0.0, 0)
 
     def decode_textured(self, latents: torch.Tensor, texture: float, first_frame: int) -> torch.Tensor:
-        magnitudes = self._decode_loudness(latents) ** (1 / _EXPONENT)
+        loudness, noise_logits = self._predict(latents)
+        magnitudes = loudness ** (1 / EXPONENT)
         if texture:
-            noisiness = torch.sigmoid((self._hertz(latents.device) - _TEXTURE_HZ) / _TEXTURE_RAMP_HZ)
-            noise = noise_pattern(self.stft, first_frame * self.spectra_per_frame, magnitudes.shape[1])
-            magnitudes = add_texture(magnitudes, texture * noisiness * noise.to(latents.device))
-        return rebuild_waveform(magnitudes, self.stft, self.phase_iterations)
+            magnitudes = add_texture(magnitudes, texture * self._texture(magnitudes, noise_logits, first_frame))
+        audio = rebuild_waveform(magnitudes, self.stft, self.phase_iterations)
+        return self._held_to_level(audio, latents) if self.keeps_level else audio
 
     def decoder_module(self) -> nn.Module:
         return self.decoder
 
     def distortion(self, decoded: torch.Tensor, audio: torch.Tensor) -> torch.Tensor:
-        return self._loudness_loss(_loudness(self._analyse(decoded)), _loudness(self._analyse(audio)))
+        return self._loss(loudness_of(self._analyse(decoded)), loudness_of(self._analyse(audio)))
 
     def reconstruct(self, latents: torch.Tensor, audio: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Rebuilding the phase is slow and has no useful gradient, so in training the input lends its own."""
-        spectra, loudness = self._analyse(audio), self._decode_loudness(latents)
-        decoded = self.stft.synthesise(with_magnitudes(spectra, _raise(loudness, 1 / _EXPONENT)))
-        return decoded, self._loudness_loss(loudness, _loudness(spectra))
+        spectra, (loudness, noise_logits) = self._analyse(audio), self._predict(latents)
+        decoded = self.stft.synthesise(with_magnitudes(spectra, raised(loudness, 1 / EXPONENT)))
+        target = loudness_of(spectra)
+        loss = self._loss(loudness, target)
+        if bands := noise_logits.shape[-1]:
+            missing = missing_detail(loudness, target, bands)
+            loss = loss + _NOISINESS_WEIGHT * F.binary_cross_entropy_with_logits(noise_logits, missing)
+        return decoded, loss
 
     def init_module(self, module: nn.Module) -> None:
         """Each block starts as the identity, so the whole codec starts as a linear map."""
         if isinstance(module, nn.Linear | nn.Conv1d):
-            closes_a_block = any(module is block.contract for block in self.modules() if isinstance(block, _Block))
+            closes_a_block = any(module is block.contract for block in self.modules() if isinstance(block, Block))
             bound = 0.0 if closes_a_block else module.weight[0].numel() ** -0.5
             weight = torch.empty_like(module.weight).uniform_(-bound, bound)
             if isinstance(module, nn.Conv1d):
@@ -119,54 +150,44 @@ class SpectralBackbone(Backbone):
         frames = audio.unflatten(1, (-1, self.spectra_per_frame * self.stft.hop_length))
         return self.stft.analyse((frames - _smooth(frames.mean(-1, keepdim=True), _LEVEL_FRAMES)).flatten(1))
 
-    def _decode_loudness(self, latents: torch.Tensor) -> torch.Tensor:
+    def _powers(self, audio: torch.Tensor) -> torch.Tensor:
+        """`(batch, frames, spectra_per_frame * bins)` squared magnitudes."""
+        return power(self._analyse(audio)).unflatten(1, (-1, self.spectra_per_frame)).flatten(2)
+
+    def _predict(self, latents: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """`(batch, spectra, bins)` loudness, and `(batch, spectra, noise_bands)` logits of the detail that it lacks."""
         log_level = latents[..., :1].float() / _LEVEL_SCALE
-        outputs = _run(self.decoder, torch.cat([log_level, latents[..., 1:]], -1))
-        gain = (_smooth(log_level, _GAIN_FRAMES) - 1 + 0.1 * outputs[..., :1]).exp()
-        loudness = gain * F.softplus((outputs[..., 1:] + 1) / 2, beta=4)
-        return loudness.unflatten(2, (self.spectra_per_frame, -1)).flatten(1, 2)
+        gain, *parts = _run(self.decoder, torch.cat([log_level, latents[..., 1:]], -1)).split(self.output_sizes, -1)
+        spectra = (len(latents), self.spectra_per_frame * latents.shape[1])
+        detail, envelope, noise = (part.reshape(*spectra, part.shape[-1] // self.spectra_per_frame) for part in parts)
+        gain = (_smooth(log_level, _GAIN_FRAMES) - 1 + 0.1 * gain).exp().repeat_interleave(self.spectra_per_frame, 1)
+        loudness = gain * F.softplus((detail + 1) / 2, beta=4)
+        if envelope.shape[-1]:
+            loudness = loudness * over_bins(envelope / 4, loudness.shape[-1]).exp()
+        return loudness, noise
+
+    def _texture(self, magnitudes: torch.Tensor, noise_logits: torch.Tensor, first_frame: int) -> torch.Tensor:
+        """The pattern for `add_texture`, at full strength."""
+        hertz = self._hertz(magnitudes.device)
+        noise = noise_pattern(self.stft, first_frame * self.spectra_per_frame, magnitudes.shape[1]).to(hertz.device)
+        if not noise_logits.shape[-1]:
+            return _ramp(hertz, *_HIGH_BAND) * noise
+        # The decoder predicts a share of the energy, and texture scales magnitudes.
+        noisiness = _ramp(hertz, *_PREDICTED_BAND) * over_bins(noise_logits.sigmoid(), len(hertz)).sqrt()
+        return noisiness * noise + _CONTRAST * (1 - _ramp(hertz, *_HIGH_BAND)) * ripple(magnitudes)
+
+    def _held_to_level(self, audio: torch.Tensor, latents: torch.Tensor) -> torch.Tensor:
+        """Slowly turn the audio up or down to the level of latent 0. A slightly blurred peak loses much power."""
+        errors = latents[..., :1].float() / _LEVEL_SCALE - 1 - _level(_energy(self._powers(audio))).log()
+        corrections = F.softshrink(_smooth(errors, _LEVEL_FRAMES), _LEVEL_SLACK).clamp(-_LEVEL_REACH, _LEVEL_REACH)
+        return audio * F.interpolate((corrections.mT / EXPONENT).exp(), audio.shape[-1], mode="linear")[:, 0]
 
     def _hertz(self, device: torch.device) -> torch.Tensor:
         return torch.fft.rfftfreq(self.stft.window_length, 1 / self.sampling_rate, device=device)
 
-    def _emphasis(self, device: torch.device) -> torch.Tensor:
-        """`(bins,)` weights of mean 1 that fall with frequency, as the ear's resolution does."""
-        weights = (1 + (self._hertz(device) / _EMPHASIS_HZ).square()) ** -0.75
-        return weights / weights.mean()
-
-    def _loudness_loss(self, predicted: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
-        """Errors per bin, for the harmonics, and per mel band, for the energy. Both relative to the clip's level."""
-        emphasis = self._emphasis(target.device)
-        level = (target.square() * emphasis).mean((1, 2), keepdim=True).sqrt() + _LEVEL_FLOOR
-        predicted, target = predicted / level, target / level
-        filters = _mel_filters(target.shape[-1], self.sampling_rate).to(target.device)
-
-        def bands(loudness: torch.Tensor) -> torch.Tensor:
-            return _raise(_raise(loudness + 0.01, 2 / _EXPONENT) @ filters + 1e-14, _EXPONENT / 2)
-
-        def penalty(error: torch.Tensor) -> torch.Tensor:
-            return error.abs() + 4 * error.square()
-
-        with torch.autocast(target.device.type, enabled=False):
-            return (penalty(predicted - target) * emphasis).mean() + penalty(bands(predicted) - bands(target)).mean()
-
-
-class _Block(nn.Module):
-    """A ConvNeXt block on `(batch, frames, width)`."""
-
-    def __init__(self, width: int, inner_width: int, kernel_size: int) -> None:
-        super().__init__()
-        self.mix = nn.Conv1d(width, width, kernel_size, groups=width)
-        self.norm = nn.LayerNorm(width)
-        self.expand = nn.Linear(width, inner_width)
-        self.contract = nn.Linear(inner_width, width)
-
-    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
-        # As a channels-last 2-D convolution this needs no copy, and takes half the time on a CPU.
-        mixed = F.conv2d(
-            hidden.mT[:, :, None], self.mix.weight[:, :, None], self.mix.bias, padding="same", groups=self.mix.groups
-        )
-        return hidden + self.contract(F.gelu(self.expand(self.norm(mixed[:, :, 0].mT))))
+    def _loss(self, predicted: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+        emphasis = emphasis_at(self._hertz(target.device))
+        return loudness_loss(predicted, target, emphasis, self.sampling_rate, self.keeps_level, self.envelope_weight)
 
 
 def _run(network: nn.Module, inputs: torch.Tensor) -> torch.Tensor:
@@ -174,13 +195,17 @@ def _run(network: nn.Module, inputs: torch.Tensor) -> torch.Tensor:
     return network(inputs.to(next(network.parameters()).dtype)).float()
 
 
-def _loudness(spectra: torch.Tensor) -> torch.Tensor:
-    return _raise(power(spectra), _EXPONENT / 2)
+def _ramp(hertz: torch.Tensor, middle: float, width: float) -> torch.Tensor:
+    return torch.sigmoid((hertz - middle) / width)
 
 
-def _raise(values: torch.Tensor, exponent: float) -> torch.Tensor:
-    """`values ** exponent`, faster on a CPU than `pow` and with a finite gradient at 0."""
-    return ((values + 1e-30).log() * exponent).exp()
+def _energy(powers: torch.Tensor) -> torch.Tensor:
+    """Each frame's whole power, as a squared loudness."""
+    return _POWER_TO_LEVEL * raised(powers.mean(-1, keepdim=True), EXPONENT)
+
+
+def _level(energy: torch.Tensor) -> torch.Tensor:
+    return (_smooth(energy, _LEVEL_FRAMES) + LEVEL_FLOOR**2).sqrt()
 
 
 def _smooth(values: torch.Tensor, num_frames: int) -> torch.Tensor:
@@ -191,11 +216,3 @@ def _smooth(values: torch.Tensor, num_frames: int) -> torch.Tensor:
         return (F.pad(series, (num_frames // 2, num_frames // 2)).unfold(-1, num_frames, 1) * window).sum(-1)
 
     return (sums(values[..., 0]) / sums(torch.ones_like(values[:1, :, 0])))[..., None]
-
-
-@functools.cache
-def _mel_filters(bins: int, sampling_rate: int) -> torch.Tensor:
-    """`(bins, bands)`: each column takes the mean over one mel band."""
-    filters = mel_filter_bank(bins, _NUM_BANDS, 0, sampling_rate / 2, sampling_rate)
-    with torch.inference_mode(False):
-        return F.normalize(torch.from_numpy(filters).float(), p=1, dim=0)

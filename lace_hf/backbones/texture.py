@@ -29,6 +29,11 @@ def add_texture(magnitudes: torch.Tensor, pattern: torch.Tensor) -> torch.Tensor
     return textured * ((_band_energy(magnitudes) + 1e-30) / (_band_energy(textured) + 1e-30)).sqrt()
 
 
+def ripple(magnitudes: torch.Tensor) -> torch.Tensor:
+    """The log of each magnitude over those around it. As a pattern, it deepens the valleys between harmonics."""
+    return (magnitudes.square() / (_band_energy(magnitudes) + 1e-30) + 1e-12).log() / 2
+
+
 def _band_energy(magnitudes: torch.Tensor) -> torch.Tensor:
     # As channels, the spectra are summed side by side, which is several times faster on a CPU.
     squares = magnitudes.square().mT.contiguous().mT[:, :, None]

@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from lace_hf.audio import Samples, mix_down, open_audio
 from lace_hf.data.speech import LIBRITTS, Speech, has_libritts_splits, load_speech
 
+from .sounds import SoundsRecipe, mix_in_sounds
 from .unreadable import batch_of_readable, finite, reading
 
 
@@ -34,6 +35,7 @@ class CropRecipe:
         seconds: The length of a crop. Shorter clips get silence after them.
         speaker_balance: 0 draws all clips equally often, and 1 all speakers. Not for streams.
         gain_db, speed, tilt: Ranges to draw from for each crop. A tilt of t is the filter 1 - t/z, at equal energy.
+        sounds: Synthetic sounds that replace or join some crops.
         workers: Processes that read audio, for each training process.
     """
 
@@ -49,6 +51,7 @@ class CropRecipe:
     gain_db: list[float] = field(default_factory=lambda: [0.0, 0.0])
     speed: list[float] = field(default_factory=lambda: [1.0, 1.0])
     tilt: list[float] = field(default_factory=lambda: [0.0, 0.0])
+    sounds: SoundsRecipe = field(default_factory=SoundsRecipe)
     workers: int = 0
 
     def __post_init__(self) -> None:
@@ -108,7 +111,10 @@ class _Cropper:
     sampling_rate: int
 
     def batch(self, rows: list[dict[str, Any]], rng: np.random.Generator) -> torch.Tensor:
-        return torch.from_numpy(np.stack([self._vary(self._cut(row, rng), rng) for row in rows]))[:, None]
+        crops = np.stack([self._vary(self._cut(row, rng), rng) for row in rows])
+        if self.recipe.sounds != SoundsRecipe():
+            crops = mix_in_sounds(crops, self.recipe.sounds, self.sampling_rate, rng)
+        return torch.from_numpy(crops)[:, None]
 
     def _cut(self, row: dict[str, Any], rng: np.random.Generator) -> Samples:
         length = round(self.recipe.seconds * self.sampling_rate)

@@ -20,17 +20,27 @@ class DrawRecipe:
 
     Attributes:
         rates: The range of the compression rate, drawn for each layer and item. None keeps the config's options.
+        prices: The range of the price per segment, drawn evenly in its logarithm for the whole batch.
+        price_share: The share of the steps that draw a price in place of rates.
         depths: The numbers of layers to choose from (quantizer dropout). None means any number from 1 up.
         depth_per_item: Whether each item draws a depth, or the batch draws one.
+        every_layer: Whether the layers past the deepest draw still run, so that their codebooks learn in every step.
     """
 
     rates: list[float] | None = field(default_factory=lambda: [0.25, 1.0])
+    prices: list[float] | None = None
+    price_share: float = 0.0
     depths: list[int] | None = None
     depth_per_item: bool = True
+    every_layer: bool = True
 
     def __post_init__(self) -> None:
         if self.rates is not None and not (len(self.rates) == 2 and 0 < self.rates[0] <= self.rates[1] <= 1):
             raise ValueError(f"draw.rates must be a range within (0, 1], such as [0.25, 1], not {self.rates}.")
+        if not 0 <= self.price_share <= 1:
+            raise ValueError(f"draw.price_share must be from 0 to 1, not {self.price_share}.")
+        if self.price_share and not (self.prices and len(self.prices) == 2 and 0 < self.prices[0] <= self.prices[1]):
+            raise ValueError(f"draw.prices must be a positive range, such as [0.5, 4], not {self.prices}.")
         if self.depths is not None and min(self.depths, default=0) < 1:
             raise ValueError(f"draw.depths must list numbers of at least 1, not {self.depths}.")
 
@@ -41,14 +51,18 @@ class CodecRecipe(Recipe):
 
     Attributes:
         model: What to fine-tune: a LACE codec or a published one, as for `load_codec`. None starts from scratch.
+        grow_from: Or a smaller spectral codec, whose weights start the architecture of `config`.
         table_row: A row of the paper's Table I, such as `"dp+lace"` or `"cosine"`. It sets the segmenter, the rate and
             `layerwise`, and uses every layer. A cosine or density model is saved with a calibrated threshold.
         config: Fields of `LaceCodecConfig`. They win over those of `model` and `table_row`.
         losses: The weight of each term. The commitment and codebook losses are means over the layers.
         final_codebook_decay: If given, the codebooks' decay moves from the config's to this as the learning rate falls.
+        matmul_precision: As for `torch.set_float32_matmul_precision`. `"medium"` multiplies in bfloat16 where that is
+            faster, also in the quantizer's search and the optimizer, which `mixed_precision` does not reach.
     """
 
     model: str | None = None
+    grow_from: str | None = None
     table_row: str | None = None
     config: dict[str, Any] = field(default_factory=dict)
     data: CropRecipe = field(default_factory=CropRecipe)
@@ -56,9 +70,13 @@ class CodecRecipe(Recipe):
     discriminator: AdversaryRecipe = field(default_factory=AdversaryRecipe)
     losses: dict[str, float] = field(default_factory=dict)
     final_codebook_decay: float | None = None
+    matmul_precision: str = "highest"
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.model is not None and self.grow_from is not None:
+            raise ValueError("Give model or grow_from, not both.")
+        check_names([self.matmul_precision], ("highest", "high", "medium"), "matmul_precision")
         check_names(self.losses, MODEL_TERMS + MEL_TERMS + GENERATOR_TERMS, "loss")
         if self.table_row is not None:
             check_names([self.table_row], TABLE_1_ROWS, "table_row")

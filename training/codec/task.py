@@ -24,6 +24,7 @@ from ..loop.optimizers import learning_rate
 from ..loop.trainer import Task, Validation
 from .adversary import Adversary
 from .crops import crop_batches, load_splits
+from .growth import grow
 from .losses import MelLoss
 from .recipe import MODEL_TERMS, CodecRecipe
 from .unreadable import readable_clips
@@ -41,6 +42,7 @@ class CodecTask(Task):
         super().__init__()
         self.recipe, self.codec = recipe, _build_codec(recipe)
         config = self.codec.config
+        torch.set_float32_matmul_precision(recipe.matmul_precision)
         if round(recipe.data.seconds * config.sampling_rate) < _SHORTEST_CROP:
             raise ValueError(f"data.seconds must cover at least {_SHORTEST_CROP} samples.")
         self.first_codebook_decay = config.codebook_decay
@@ -65,7 +67,12 @@ class CodecTask(Task):
         if self.recipe.final_codebook_decay is not None:
             self.codec.config.codebook_decay = self._codebook_decay(step, self.recipe.final_codebook_decay)
         rates, depths = self._draw(len(batch["input_values"]))
-        output = self.codec(batch["input_values"], draw=Draw(rates, depths), **self.options)
+        options = self.options.copy()
+        if (price := self._draw_price()) is not None:
+            rates, options = None, {"threshold": price, "num_quantizers": self.num_layers}
+        if not self.recipe.draw.every_layer:
+            options["num_quantizers"] = int(depths.max())
+        output = self.codec(batch["input_values"], draw=Draw(rates, depths), **options)
         audio, decoded = batch["input_values"][:, 0], output.audio_values[:, 0]
 
         terms = {name: output[name] for name in MODEL_TERMS}
@@ -118,6 +125,13 @@ class CodecTask(Task):
         rates = None if recipe.rates is None else rng.uniform(recipe.rates[0], recipe.rates[1], shape)
         return rates, np.resize(depths, batch_size).clip(max=self.num_layers)
 
+    def _draw_price(self) -> float | None:
+        recipe = self.recipe.draw
+        if not recipe.price_share or recipe.prices is None or torch.rand(()) >= recipe.price_share:
+            return None
+        lowest, highest = recipe.prices
+        return lowest * (highest / lowest) ** float(torch.rand(()))
+
     def _codebook_decay(self, step: int, final: float) -> float:
         """Codebooks must move fast while the encoder does. At the end, a long average makes them more exact."""
         optimizer = self.recipe.optimizer
@@ -126,7 +140,8 @@ class CodecTask(Task):
 
 
 def _build_codec(recipe: CodecRecipe) -> LaceCodecModel:
-    codec = None if recipe.model is None else load_codec(recipe.model)
+    start = recipe.model or recipe.grow_from
+    codec = None if start is None else load_codec(start)
     before = LaceCodecConfig() if codec is None else codec.config
     changes = dict(recipe.config)
     if recipe.table_row is not None:
@@ -137,9 +152,13 @@ def _build_codec(recipe: CodecRecipe) -> LaceCodecModel:
     config = before.changed(**changes)
     if codec is None:
         return LaceCodecModel(config)
+    config.base_model = codec.origin.partition("@")[0] or config.base_model
+    if recipe.grow_from is not None:
+        config.token_fingerprints = None
+        grow(codec, larger := LaceCodecModel(config))
+        return larger
     if any(getattr(config, name) != getattr(before, name) for name in ("geometry", "backbone_type", "backbone_config")):
         raise ValueError("config changes the architecture of model. To train from scratch, set model=null.")
-    config.base_model = codec.origin.partition("@")[0] or config.base_model
     codec.config = config
     return codec
 

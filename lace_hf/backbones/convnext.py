@@ -1,0 +1,46 @@
+"""The networks of the spectral codec: ConvNeXt blocks on `(batch, frames, width)`."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+
+class Block(nn.Module):
+    """Mixes neighbouring frames in each channel, and then the channels in each frame."""
+
+    def __init__(self, width: int, inner_width: int, kernel_size: int) -> None:
+        super().__init__()
+        self.mix = nn.Conv1d(width, width, kernel_size, groups=width)
+        self.norm = nn.LayerNorm(width)
+        self.expand = nn.Linear(width, inner_width)
+        self.contract = nn.Linear(inner_width, width)
+
+    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
+        by_hand = self.training and hidden.is_cpu and self.mix.kernel_size[0] % 2
+        mixed = (_Depthwise.apply if by_hand else _depthwise)(hidden, self.mix.weight, self.mix.bias)
+        return hidden + self.contract(F.gelu(self.expand(self.norm(mixed))))
+
+
+def _depthwise(hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    # As a channels-last 2-D convolution this needs no copy, and takes half the time on a CPU.
+    return F.conv2d(hidden.mT[:, :, None], weight[:, :, None], bias, padding="same", groups=len(weight))[:, :, 0].mT
+
+
+class _Depthwise(torch.autograd.Function):
+    """The same for odd kernels. torch's own gradient takes longer on a CPU than all the rest of the block's."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(hidden, weight)
+        return _depthwise(hidden, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        (hidden, weight), frames = ctx.saved_tensors, gradient.shape[1]
+        size = weight.shape[-1]
+        padded = F.pad(hidden, (0, 0, size // 2, size // 2))
+        taps = [(gradient * padded[:, shift : shift + frames]).sum((0, 1)) for shift in range(size)]
+        backwards = _depthwise(gradient.contiguous(), weight.flip(-1).to(gradient.dtype))
+        return backwards, torch.stack(taps, -1)[:, None], gradient.sum((0, 1))
