@@ -6,7 +6,7 @@ from pathlib import Path
 
 import lace_hf
 from lace_hf.evaluation.corpus import Corpus
-from lace_hf.evaluation.report import results_table
+from lace_hf.evaluation.report import SEQUENCE_COSTS, results_table
 from lace_hf.evaluation.runner import Evaluator
 from lace_hf.evaluation.scorers import MetricModels
 from lace_hf.evaluation.systems import Codec, Opus, Original, System
@@ -35,12 +35,14 @@ if __name__ == "__main__":
     parser.add_argument("folder", type=Path, help="for each row's numbers; an interrupted run resumes from them")
     parser.add_argument("--limit", type=int, help="take this many clips, spread evenly")
     parser.add_argument("--bitrates", type=float, nargs="+", default=[8.6, 4.4, 2.2], metavar="KBPS")
+    parser.add_argument("--asr-model", default="facebook/wav2vec2-base-960h")
     arguments = parser.parse_args()
     clips = Corpus(arguments.data, limit=arguments.limit)
-    evaluator = Evaluator(clips, ["mos", "pesq", "stoi", "voice_similarity"], MetricModels())
+    metrics = ["wer", "mos", "pesq", "stoi", "voice_similarity"]
+    evaluator = Evaluator(clips, metrics, MetricModels(asr_model=arguments.asr_model))
     arguments.folder.mkdir(parents=True, exist_ok=True)
     rows = {
         label: evaluator.run(system, arguments.folder / f"{label}.json", label=label)
         for label, system in systems(clips, arguments.bitrates)
     }
-    print(results_table(rows, without=["rtf", "frame_rate"]))
+    print(results_table(rows, without=["rtf", "frame_rate", *SEQUENCE_COSTS]))

@@ -1,6 +1,7 @@
 """The quantizer against bare RVQ, and batch segmentation against a DP in torch."""
 
 import argparse
+import tracemalloc
 from collections.abc import Callable
 from functools import partial
 
@@ -77,6 +78,31 @@ def training_batch(device: str, rounds: int) -> str:
     return f"{table}\n\nThe two agree on {agreement:.1%} of the segmentations."
 
 
+def priced_dp(frames: int) -> Callable[[], object]:
+    """The priced programme alone, on a table of random costs."""
+    costs, lengths = np.random.default_rng(0).random((MAX_DURATION, frames)), np.array([frames])
+    return partial(cheapest_ends, costs, Plan(lengths, np.ones(frames, bool), lengths, MAX_DURATION, 0.5))
+
+
+def peak_bytes(run: Callable[[], object]) -> int:
+    """The most that NumPy and numba hold at once, after a run to compile."""
+    run()
+    tracemalloc.start()
+    run()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak
+
+
+def priced_growth(device: str, rounds: int) -> str:
+    runs = {str(frames): priced_dp(frames) for frames in (10**4, 10**5, 10**6)}
+    rows = (
+        [f"{int(n):,}", f"{1e9 * seconds / int(n):.0f}", f"{peak_bytes(runs[n]) / int(n):.0f}"]
+        for n, seconds in race(runs, rounds).items()
+    )
+    return markdown_table(["frames of the priced DP", "ns per frame", "bytes per frame"], rows)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
@@ -84,5 +110,5 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     torch.manual_seed(0)
     print(hardware(arguments.device))
-    for benchmark in (ten_seconds, training_batch):
+    for benchmark in (ten_seconds, training_batch, priced_growth):
         print("\n" + benchmark(arguments.device, arguments.rounds))

@@ -9,7 +9,7 @@ from huggingface_hub import EvalResult, ModelCard, ModelCardData
 
 from lace_hf import LaceCodecModel, LaceTTSForCausalLM
 from lace_hf.codec.fingerprint import weights_digest
-from lace_hf.evaluation.report import COLUMNS, describe_data, results_table
+from lace_hf.evaluation.report import COLUMNS, SEQUENCE_COSTS, describe_data, results_table
 from lace_hf.hub.bundled import BUNDLED_CODECS, DEFAULT_TTS
 from lace_hf.quantization.options import Options
 from lace_hf.utils.markdown import escape
@@ -18,7 +18,7 @@ Model = LaceCodecModel | LaceTTSForCausalLM
 
 _TEMPLATES = Path(__file__).parent / "templates"
 # The real-time factor belongs to a machine, not to a checkpoint.
-_LEFT_OUT = ("rtf",)
+_LEFT_OUT = ("rtf", *SEQUENCE_COSTS)
 _CONSTANTS = {"lace-mini": "MINI_CODEC", "lace-small": "SMALL_CODEC", DEFAULT_TTS: "MINI_TTS"}
 
 
@@ -105,15 +105,18 @@ def codec_of(model: Model) -> LaceCodecModel:
 def describe_options(options: Options) -> str:
     """Such as "joint, 24 layers at rate 0.4"."""
     low, high = min(options.rates), max(options.rates)
-    if options.threshold is not None:
+    beam = f", beam of {options.beam_size}" if options.beam_size > 1 else ""
+    if options.bandwidth is not None:
+        amount = f"{options.bandwidth:g} kbps"
+    elif options.threshold is not None:
         amount = f"threshold {options.threshold:.3g}"
     elif low == 1:
-        return f"plain RVQ, {options.num_quantizers} layers"
+        return f"plain RVQ, {options.num_quantizers} layers{beam}"
     else:
         amount = f"rate {low:.3g}" if low == high else f"rates {low:.3g} to {high:.3g}"
     shared = "" if options.layerwise else ", shared segments"
     anchor = "" if options.anchor_layer == "all" else f", anchor {options.anchor_layer}"
-    return f"{options.segmenter}, {options.num_quantizers} layers at {amount}{shared}{anchor}"
+    return f"{options.segmenter}, {options.num_quantizers} layers at {amount}{shared}{anchor}{beam}"
 
 
 def _label(system: Mapping[str, Any], texture: float) -> str:

@@ -41,6 +41,8 @@ def stage(arguments: argparse.Namespace, folder: Path) -> None:
     if "lace-small" in sources:  # It grew from lace-mini, on the same speech.
         sources.add("lace-mini")
     notes = [_NOTES / f"{name}.md" for name, path in BUNDLED_MODELS.items() if name in sources or path in sources]
+    if config.backbone_type == "mimi":
+        notes.append(_NOTES / "mimi.md")
     text = "\n".join(path.read_text(encoding="utf-8-sig") for path in notes + arguments.notes)
     write_card(model, arguments.repo_id, results, training, arguments.datasets, text).save(folder / "README.md")
 

@@ -10,10 +10,13 @@ import soundfile
 import torch
 
 from lace_hf import LaceCodecConfig, LaceCodecModel, LaceTTSForCausalLM
+from lace_hf.backbones.causal import Conv
 from lace_hf.hub.bundled import DEMO_CLIP
 
 ROOT = Path(__file__).parents[1]
 HOP = 320
+TINY_MIMI = {"num_filters": 2, "upsampling_ratios": [8, 5, 2, 2], "codebook_dim": 8, "num_hidden_layers": 2}
+TINY_MIMI |= {"intermediate_size": 16, "num_attention_heads": 2, "head_dim": 8, "sliding_window": 12}
 TINY = {
     "spectral": {
         "backbone_config": {"hidden_size": 16, "intermediate_size": 16, "encoder_layers": 1, "decoder_layers": 1}
@@ -23,6 +26,7 @@ TINY = {
     "dac": {"backbone_config": {"encoder_hidden_size": 2, "decoder_hidden_size": 32, "codebook_dim": 4}}
     | {"latent_size": 32},
     "seanet": {"backbone_config": {"num_filters": 2, "num_lstm_layers": 1, "use_causal_conv": False}, "latent_size": 8},
+    "mimi": {"backbone_config": TINY_MIMI, "latent_size": 16},
 }
 SMALL_MODEL = {"track_phonemes": True, "tie_codewords": True, "hold_token": True}
 
@@ -45,8 +49,10 @@ def enliven(module):
             parameter.normal_(std=0.01)
         elif name.endswith(("original0", "weight_g")):
             parameter.uniform_(0.8, 1.1)
-        elif name.endswith("alpha"):
+        elif name.endswith(("alpha", "scale")):
             parameter.uniform_(0.5, 1.5)
+        elif isinstance(module.get_submodule(name.rpartition(".")[0]), Conv):
+            pass
         elif parameter.ndim > 1 and "lstm" not in name:
             parameter.normal_(std=0.7 * parameter[0].numel() ** -0.5)
     return module
@@ -70,7 +76,9 @@ def tiny_codec(backbone="spectral", seed=0, **fields):
     fields = {"num_codebooks": 4, "codebook_size": 32, **TINY[backbone], **fields}
     codec = enliven(LaceCodecModel(LaceCodecConfig(backbone_type=backbone, **fields))).eval()
     if backbone != "dac":
-        fill_codebooks([layer.embed for layer in codec.codebooks], codec.backbone.encode(speech(48_000)[None])[0])
+        latents = codec.backbone.encode(speech(48_000)[None])[0]
+        for stack in codec.quantizer.stacks:
+            fill_codebooks([layer.embed for layer in stack.codebooks], stack.project_in(latents))
         for layer in codec.codebooks:
             layer.usage.fill_(1)
     return codec

@@ -4,7 +4,7 @@ import re
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModel, DacModel, EncodecConfig, EncodecModel
+from transformers import AutoModel, DacModel, EncodecConfig, EncodecModel, MimiConfig
 
 import lace_hf
 from lace_hf import LaceCodecConfig, LaceCodecModel
@@ -167,9 +167,10 @@ def test_missing_weights_are_refused(tmp_path):
 
 def test_other_codecs_are_refused_with_the_list(tmp_path):
     EncodecConfig(audio_channels=2, normalize=True).save_pretrained(tmp_path / "48khz")
-    (tmp_path / "mimi").mkdir()
-    (tmp_path / "mimi/config.json").write_text('{"model_type": "mimi"}')
-    for source in (tmp_path, tmp_path / "48khz", tmp_path / "mimi", torch.nn.Linear(1, 1)):
+    (tmp_path / "other").mkdir()
+    (tmp_path / "other/config.json").write_text('{"model_type": "xcodec"}')
+    MimiConfig(use_causal_conv=False).save_pretrained(tmp_path / "mimi")
+    for source in (tmp_path, tmp_path / "48khz", tmp_path / "other", tmp_path / "mimi", torch.nn.Linear(1, 1)):
         with pytest.raises(ValueError, match=r"supported codecs are.*descript/dac_16khz.*espnet/libritts_dac_24k"):
             LaceCodecModel.from_backbone(source)
 

@@ -18,7 +18,7 @@ from lace_hf.evaluation.scorers.words import word_errors
 from lace_hf.evaluation.summary import summarise
 from lace_hf.evaluation.systems import Opus
 
-from .helpers import speech
+from .helpers import speech, tiny_codec
 
 CLEAN = speech(48_000).numpy()
 NOISY = CLEAN + 0.02 * np.random.default_rng(0).standard_normal(48_000).astype(np.float32)
@@ -83,6 +83,18 @@ class TestModules:
         late = np.concatenate([clip, np.zeros(25 * 24_000, np.float32), clip])
         assert metric.scorer.transcribe(Pair(late, late, 24_000)).lower().count("together") == 2
 
+    def test_wer_with_a_ctc_model(self):
+        try:
+            metric = evaluation.load("wer", asr_model="facebook/wav2vec2-base-960h")
+        except Unavailable as error:
+            pytest.skip(str(error))
+        assert (
+            metric.compute(predictions=[speech(148_000, 0).numpy()], references=[DEMO_TEXT], sampling_rate=24_000)[
+                "wer"
+            ]
+            < 20
+        )
+
     def test_speaker_similarity_with_a_small_random_wavlm(self, tmp_path):
         torch.manual_seed(0)
         sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
@@ -130,7 +142,7 @@ def test_evaluate_reports_what_it_could_not_measure(lace, data, tmp_path):
     flags = f"--metrics pesq,utmos,speaker_similarity --speaker-model {tmp_path}/empty"
     printed = lace(f"evaluate {data} {flags} --json {tmp_path}/out.json")
     results = json.loads((tmp_path / "out.json").read_text())
-    assert set(results["metrics"]) == {"bitrate", "frame_rate", "rtf", "pesq"}
+    assert set(results["metrics"]) == {"bitrate", "frame_rate", "steps", "segments", "rtf", "pesq"}
     assert set(results["unavailable"]) == {"utmos", "speaker_similarity"}
     assert (results["metrics"]["pesq"]["clips"], results["metrics"]["pesq"]["failed"]) == (3, {"a constant signal": 1})
     assert results["metrics"]["pesq"]["value"] > 3
@@ -173,6 +185,26 @@ def test_figures(lace, tiny, data, tmp_path, what):
         assert [sum(density) * 2 / 80 for density in values.values()] == pytest.approx([1] * 4)
     else:
         assert values["joint"]["0.3"][-1] < values["single compression"]["0.3"][-1]
+
+
+def test_steps_and_the_papers_comparisons_on_a_codec_with_two_stacks_and_a_price(lace, data, tmp_path):
+    search = {"bandwidth": 1.5, "threshold": 0.1, "compression_rate": 0.8, "full_rate_layers": 1, "beam_size": 2}
+    tiny_codec("mimi", num_codebooks=8, max_duration=8, **search).save_pretrained(tmp_path / "tiny")
+    for what in ("steps", "table1", "figure5"):
+        lace(f"reproduce {what} {data} {tmp_path} --model {tmp_path}/tiny --metrics stoi --limit 2")
+    results = {path.stem: json.loads(path.read_text()) for path in tmp_path.glob("[st]*/*.json")}
+    steps, segments = (
+        {name: each["metrics"].get(cost, {}).get("value") for name, each in results.items() if "metrics" in each}
+        for cost in ("steps", "segments")
+    )
+    assert (steps["plain@1.5"], segments["plain@1.5"], steps["ours@1.5"]) == pytest.approx((75, 300, 75))
+    assert steps["single@rate-0.5"] == pytest.approx(37.5, abs=1)
+    assert 37.5 < steps["dp@rate-0.5"] < 75
+    assert "aligned steps/s" in (tmp_path / "steps.md").read_text()
+    assert (tmp_path / "steps.png").read_bytes()[1:4] == b"PNG"
+    for row in ("dp+lace", "cosine+lace", "dp@1.5"):
+        options = results[row]["setup"]["system"]["options"]
+        assert (options["max_duration"], options["beam_size"], options["bandwidth"]) == (4, 1, None)
 
 
 @pytest.mark.parametrize("samples", [1, 24_000])

@@ -106,7 +106,7 @@ def test_file_objects_and_pipes_give_what_paths_do(tmp_path, tiny):
 def test_a_pipe_is_decoded_as_it_comes(tmp_path):
     codec = tiny_codec(window_seconds=2)
     encode_file(
-        io.BytesIO(recording(voice(40), 24_000, "wav", "pcm_s16le")),
+        io.BytesIO(recording(voice(64), 24_000, "wav", "pcm_s16le")),
         packed := Pipe(),
         codec,
         compression_rate=1,

@@ -228,7 +228,7 @@ class TestOptions:
         ("fields", "message"),
         [
             ({"compression_rate": 0.1}, "impossible"),
-            ({"backbone_type": "mimi"}, "spectral, dac, seanet"),
+            ({"backbone_type": "other"}, "spectral, dac, seanet"),
             ({"window_seconds": 1000}, "window_seconds"),
             ({"backbone_type": "dac"}, "latent_size=96, but its backbone_config gives 1024"),
         ],

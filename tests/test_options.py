@@ -27,11 +27,13 @@ def test_the_manual_explains_every_option():
     [
         {"segmenter": "density", "threshold": -0.5, "density_neighbors": 3, "density_penalty": 0.1, "layerwise": False},
         {"compression_rate": 0.5, "num_quantizers": 2, "max_duration": 3, "anchor_layer": 1},
+        {"bandwidth": 2.5, "beam_size": 4},
+        {"threshold": 2.5, "full_rate_layers": 1},
     ],
 )
 def test_flags_and_saved_configs_carry_the_options(given, tmp_path):
     flags = [f"--no-{name}" if value is False else f"--{name}={value}" for name, value in given.items()]
-    options = codec_options(parse(["encode", "a", "b", *(flag.replace("_", "-") for flag in flags)]), LaceCodecConfig())
+    options = codec_options(parse(["encode", "a", "b", *(flag.replace("_", "-") for flag in flags)]))
     assert options == dict.fromkeys(OPTION_NAMES) | given
     LaceCodecConfig(**given).save_pretrained(tmp_path)
     assert LaceCodecConfig.from_pretrained(tmp_path).options() == LaceCodecConfig().options(**given)

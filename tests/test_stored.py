@@ -21,9 +21,10 @@ from lace_hf.codec.loading import load_named_codec
 from lace_hf.data.token_sets import read_tokens, write_tokens
 from lace_hf.format import LaceReader
 
-from .helpers import ROOT, SMALL_MODEL, TINY, speech, tiny_codec, tiny_tts
+from .helpers import ROOT, SMALL_MODEL, speech, tiny_codec, tiny_tts
 
 RELEASES = sorted((ROOT / "tests/fixtures").glob("*[0-9]"))
+CODECS = ("spectral", "dac", "seanet")
 VOICES = {"tts": {}, "tts-small": SMALL_MODEL}
 each_release = pytest.mark.parametrize("folder", RELEASES, ids=lambda folder: folder.name)
 
@@ -90,7 +91,7 @@ def test_a_lace_file(folder, tmp_path):
 
 @each_release
 @pytest.mark.parametrize("load", [AutoModel.from_pretrained, lace_hf.tts.loading.load_model])
-@pytest.mark.parametrize("kind", [*TINY, *VOICES])
+@pytest.mark.parametrize("kind", [*CODECS, *VOICES])
 def test_a_saved_model(folder, load, kind):
     assert_same(model_facts(load(folder / kind)), folder / f"{kind}.safetensors", 0.02 if kind == "spectral" else 1e-4)
     if kind in VOICES:
@@ -113,7 +114,7 @@ def write_fixtures(folder, scratch):
         scratch / "long.wav", folder / "mini.lace", mini, compression_rate=[0.3, 1, 0.5], num_quantizers=3
     )
     save_file(file_facts(folder / "mini.lace", scratch), folder / "mini.safetensors")
-    models = {kind: tiny_codec(kind) for kind in TINY} | {kind: tiny_tts(**fields) for kind, fields in VOICES.items()}
+    models = {kind: tiny_codec(kind) for kind in CODECS} | {kind: tiny_tts(**fields) for kind, fields in VOICES.items()}
     for kind, model in models.items():
         model.save_pretrained(folder / kind)
         save_file(model_facts(model), folder / f"{kind}.safetensors")

@@ -4,6 +4,7 @@ from safetensors.torch import load_file
 from torchaudio.transforms import Spectrogram
 from transformers import AutoModel
 
+import lace_hf
 from lace_hf import load_codec
 from lace_hf.quantization.paper import TABLE_1_ROWS
 from training.codec.discriminators import DISCRIMINATORS
@@ -107,3 +108,17 @@ def test_one_option_makes_a_row_of_table_1(row, small, tmp_path):
     assert (options.segmenter, options.layerwise, options.num_quantizers) == (row.split("+")[0], "+lace" in row, 4)
     assert 75 * options.compression_rate == pytest.approx(22.5 if options.layerwise else 27)
     assert (options.threshold is None) == row.startswith("dp")
+
+
+def test_the_mimi_recipe_trains_all_but_the_encoder_and_the_semantic_layer(small, tmp_path):
+    before = tiny_codec("mimi", threshold=0.1, bandwidth=1.0, full_rate_layers=1, beam_size=2)
+    before.save_pretrained(tmp_path / "source")
+    settings = [f"model={tmp_path}/source", "steps=8", "optimizer.learning_rate=2e-3", "optimizer.warmup_steps=0"]
+    train_here("lace-mimi.yaml", *small, *settings, "config.codebook_decay=0.9", "mixed_precision=bf16")
+    after = lace_hf.load_codec(tmp_path / "run/model")
+    old, new = before.backbone.state_dict(), after.backbone.state_dict()
+    changed = {".".join(name.split(".")[: 1 + ("codebooks" in name)]) for name in old if not old[name].equal(new[name])}
+    assert changed == {"decoder", "acoustic", "codebooks.1", "codebooks.2", "codebooks.3"}
+    assert after.config.options() == before.config.options()
+    with pytest.raises(SystemExit, match="Did you mean encoder"):
+        train_here("lace-mimi.yaml", *small, *settings, "freeze=[encoders]", f"output_dir={tmp_path}/other")

@@ -126,7 +126,9 @@ def test_the_six_rows_of_table_2_carry_the_papers_settings_and_their_own_command
 
 
 def test_the_mini_recipe_learns_and_is_stored_without_its_codec(corpus, mini, tmp_path):
-    run(f"tokenize {corpus}/audio {tmp_path}/tokens --num-quantizers 4 --compression-rate 0.5".split())
+    run(
+        f"tokenize {corpus}/audio {tmp_path}/tokens --model lace-mini --num-quantizers 4 --compression-rate 0.5".split()
+    )
     arguments = [f"data.tokens={tmp_path}/tokens", f"output_dir={tmp_path}/run", *TINY, "steps=120", "log_every=5"]
     train_here("lace-mini-tts.yaml", *arguments, "data.default_speaker='0'")
     for name in ("code_loss", "move_loss"):

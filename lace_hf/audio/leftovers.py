@@ -37,7 +37,7 @@ class Leftovers:
         is_tag = self._source.seek(stated_end) >= 0 and leading_tag_bytes(self._source.read(_HEAD_BYTES * 4))
         self._source.seek(audio_end)
         self._source.skip_to_end()
-        if self._last_start >= audio_end:
+        if self._last_start >= max(audio_end, 1):
             return "another file follows, and files of this format cannot be joined by their bytes"
         if self.head.startswith(b"RIFF") and self._source.tell() > stated_end + _MOST_BYTES_AFTER_WAV and not is_tag:
             return "more follows than its header counts, as in a WAV file of over 4 GB"

@@ -1,7 +1,8 @@
 """Encoders, codebooks and decoders behind one interface."""
 
-from .base import Backbone, Geometry
+from .base import Backbone, CausalBackbone, Geometry, Memory
 from .dac import DacBackbone
+from .mimi import MimiBackbone
 from .seanet import SeanetBackbone
 from .spectral import SpectralBackbone
 
@@ -9,6 +10,7 @@ BACKBONES: dict[str, type[Backbone]] = {
     "spectral": SpectralBackbone,
     "dac": DacBackbone,
     "seanet": SeanetBackbone,
+    "mimi": MimiBackbone,
 }
 
-__all__ = ["BACKBONES", "Backbone", "Geometry"]
+__all__ = ["BACKBONES", "Backbone", "CausalBackbone", "Geometry", "Memory"]

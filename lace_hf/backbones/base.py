@@ -2,13 +2,16 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
 from torch.nn import functional as F
 
 from ..quantization.quantizer import Quantizer, Stack
+
+Memory = dict[nn.Module, Any]
+"""What each layer of a causal network keeps of one signal's past. An empty one starts a signal."""
 
 
 @dataclass(frozen=True)
@@ -73,3 +76,24 @@ class Backbone(nn.Module, ABC):
 
     def init_module(self, module: nn.Module) -> None:
         """Initialise one of this backbone's leaf modules, where transformers' default does not suit it."""
+
+
+class CausalBackbone(Backbone):
+    """A backbone that never looks ahead. It carries a `Memory` from piece to piece, so its windows have no seams."""
+
+    memory_frames: int
+    """The frames before a frame that the decoder's output for it can depend on."""
+
+    @abstractmethod
+    def encode_next(self, audio: torch.Tensor, memory: Memory) -> torch.Tensor:
+        """`encode` for the next piece of a signal. The last piece may end within a frame."""
+
+    @abstractmethod
+    def decode_next(self, latents: torch.Tensor, memory: Memory) -> torch.Tensor:
+        """`decode` for the next piece of a signal."""
+
+    def encode(self, audio: torch.Tensor) -> torch.Tensor:
+        return self.encode_next(audio, {})
+
+    def decode(self, latents: torch.Tensor) -> torch.Tensor:
+        return self.decode_next(latents, {})

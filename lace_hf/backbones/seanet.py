@@ -8,6 +8,7 @@ from transformers import EncodecConfig, EncodecModel
 
 from ..quantization.codebooks import EuclideanCodebook
 from .base import Backbone, Geometry
+from .channels_last import run_channels_last
 
 NETWORK_FIELDS = (
     "num_filters",
@@ -53,10 +54,10 @@ class SeanetBackbone(Backbone):
         self.loss_weights = {"reconstruction_loss": 1.0, "commitment_loss": 1 / geometry.num_codebooks}
 
     def encode(self, audio: torch.Tensor) -> torch.Tensor:
-        return self.network.encoder(audio[:, None].to(self.network.dtype)).mT.float()
+        return run_channels_last(self.network.encoder, audio[:, None].to(self.network.dtype)).mT.float()
 
     def decode(self, latents: torch.Tensor) -> torch.Tensor:
-        return self.network.decoder(latents.mT.to(self.network.dtype))[:, 0].float()
+        return run_channels_last(self.network.decoder, latents.mT.to(self.network.dtype))[:, 0].float()
 
     def decoder_module(self) -> nn.Module:
         return self.network.decoder

@@ -42,7 +42,7 @@ def encode(parser: ArgumentParser) -> Action:
         job = FolderJob(source, Path(arguments.output), ".lace", why_not_audio) if _is_folder(source) else None
         recorded = _recorded_codec(job.paths.values()) if job and not arguments.model else None
         codec = (recorded or load_codec(arguments.model or DEFAULT_CODEC)).to(arguments.device)
-        options = codec_options(arguments, codec.config)
+        options = codec_options(arguments)
         chosen = codec.config.options(**options)
 
         def convert(source: PathOrFile, target: PathOrFile) -> None:
@@ -136,7 +136,7 @@ def demo(parser: ArgumentParser) -> Action:
 
     def run(arguments: Namespace) -> None:
         codec = load_codec(DEFAULT_CODEC)
-        options = codec_options(arguments, codec.config)
+        options = codec_options(arguments)
         codec.config.options(**options)
         arguments.folder.mkdir(parents=True, exist_ok=True)
         paths = original, packed, decoded = [arguments.folder / n for n in ("original.wav", "demo.lace", "decoded.wav")]

@@ -10,14 +10,14 @@ from .options import Action, add_codec_options, codec_options
 
 def convert(parser: ArgumentParser) -> Action:
     """Save a published codec as a LACE model, with the given options as its defaults."""
-    parser.add_argument("source", help="a Hub id, such as descript/dac_24khz, or a folder")
+    parser.add_argument("source", help="a Hub id, such as kyutai/mimi, or a folder")
     parser.add_argument("folder", type=Path, help="a new folder for the model")
     add_codec_options(parser)
 
     def run(arguments: Namespace) -> None:
         with atomic_folder(arguments.folder) as folder:
             codec = LaceCodecModel.from_backbone(arguments.source)
-            codec.config = config = codec.config.changed(**codec_options(arguments, codec.config))
+            codec.config = config = codec.config.changed(**codec_options(arguments))
             codec.save_pretrained(folder)
         print(
             f"{arguments.folder}: {config.sampling_rate} Hz, {config.frame_rate:.4g} frames/s, "

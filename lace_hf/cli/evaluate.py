@@ -41,7 +41,8 @@ def evaluate(parser: ArgumentParser) -> Action:
             evaluator = evaluator_of(arguments, corpus, for_tts=isinstance(model, LaceTTSForCausalLM))
             results = evaluator.run(system, arguments.json, arguments.force)
             label = "original" if arguments.original else public_name(arguments.model)
-            processes().print(results_table({label: results}))
+            if processes().is_main_process:
+                print(results_table({label: results}))
 
     return run
 
@@ -76,7 +77,7 @@ def add_evaluation(parser: ArgumentParser) -> None:
         metavar="NAME,...",
         help="any of wer, utmos, mos, pesq, stoi, speaker_similarity and voice_similarity (default: all that apply)",
     )
-    metrics.add_argument("--asr-model", help="the Whisper for wer (default: openai/whisper-large-v3)")
+    metrics.add_argument("--asr-model", help="a Whisper or a CTC model for wer (default: openai/whisper-large-v3)")
     metrics.add_argument("--speaker-model", help="for speaker_similarity (default: microsoft/wavlm-base-plus-sv)")
     metrics.add_argument("--trust-remote-code", action="store_true", help="allow utmos, which runs code from GitHub")
     tts = parser.add_argument_group("TTS models")
@@ -125,7 +126,7 @@ def _system(model: LaceCodecModel | LaceTTSForCausalLM, corpus: "Corpus", argume
     from ..evaluation.systems import Codec, Original
 
     config = model.config if isinstance(model, LaceCodecModel) else model.config.codec_config
-    options = codec_options(arguments, config)
+    options = codec_options(arguments)
     if isinstance(model, LaceCodecModel) and not arguments.original:
         return Codec(model, options, arguments.gain_db)
     if arguments.gain_db or arguments.batch_size > 1 or any(value is not None for value in options.values()):

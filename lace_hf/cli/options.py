@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from ..codec.configuration_lace_codec import LaceCodecConfig
 from ..hub.bundled import BUNDLED_MODELS, DEFAULT_CODEC
 from ..quantization.options import OPTION_NAMES, OptionFields, Overrides
 from ..utils.processes import choose_device
@@ -40,21 +39,18 @@ def add_device(parser: argparse.ArgumentParser) -> None:
 def add_codec_options(parser: argparse.ArgumentParser) -> None:
     """Add a flag for each option, under its name in the config."""
     group = parser.add_argument_group("compression (the defaults are the model's)")
-    group.add_argument("--bitrate", type=float, metavar="KBPS", help="choose a rate and depth for this, per channel")
     for option in fields(OptionFields):
         flag = "--" + option.name.replace("_", "-")
         if option.type is bool:
             group.add_argument(flag, action=argparse.BooleanOptionalAction, help=option.metadata["help"])
         else:
-            group.add_argument(flag, type=_option_value, **option.metadata)
+            aliases = ["--bitrate"] if option.name == "bandwidth" else []
+            group.add_argument(flag, *aliases, type=_option_value, **option.metadata)
 
 
-def codec_options(arguments: argparse.Namespace, config: LaceCodecConfig) -> Overrides:
+def codec_options(arguments: argparse.Namespace) -> Overrides:
     """The overrides that the flags of `add_codec_options` ask for."""
-    overrides = {name: getattr(arguments, name) for name in OPTION_NAMES}
-    if arguments.bitrate is None:
-        return overrides
-    return config.options_for_bitrate(1000 * arguments.bitrate, **overrides)
+    return {name: getattr(arguments, name) for name in OPTION_NAMES}
 
 
 def _option_value(text: str) -> Any:

@@ -35,7 +35,7 @@ def plot(parser: ArgumentParser) -> Action:
         codec = load_codec(arguments.model)
         config = codec.config
         audio = soxr.resample(mix_down(samples), rate, config.sampling_rate)
-        tokens = codec.encode(torch.from_numpy(audio)[None, None], **codec_options(arguments, config))
+        tokens = codec.encode(torch.from_numpy(audio)[None, None], **codec_options(arguments))
         figure = plot_segments(audio, config.sampling_rate, tokens.durations[0], config.frame_rate)
         save_figure(figure, arguments.output, arguments.force)
         keep_private(arguments.output, [arguments.input])

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..codec.loading import load_codec
-from ..evaluation.report import results_table
+from ..evaluation.report import SEQUENCE_COSTS, results_table
 from ..tts.loading import load_tts
 from ..utils.atomic import atomic_file, check_free
 from ..utils.processes import processes
@@ -22,13 +22,21 @@ if TYPE_CHECKING:
     from ..evaluation.systems import System
 
 _VALUES = "values.json"
+_NOT_SHOWN = ("rtf", *SEQUENCE_COSTS)
 _MODEL_SUFFIXES = (".bin", ".ckpt", ".json", ".pth", ".safetensors", ".yaml")
 
 
 def reproduce(parser: ArgumentParser) -> Action:
     """Make one of the paper's tables or figures for any model, with plain RVQ and Opus beside it."""
-    makers = {"table1": _table_1, "table2": _table_2, "figure3": _figure_3, "figure4": _figure_4, "figure5": _figure_5}
-    parser.add_argument("what", choices=list(makers))
+    makers = {
+        "table1": _table_1,
+        "table2": _table_2,
+        "figure3": _figure_3,
+        "figure4": _figure_4,
+        "figure5": _figure_5,
+        "steps": _steps,
+    }
+    parser.add_argument("what", choices=list(makers), help="steps is quality against the length of a sequence")
     add_evaluation(parser)
     parser.add_argument(
         "folder", type=Path, help="for the result and its numbers; an interrupted run resumes from them"
@@ -42,22 +50,28 @@ def reproduce(parser: ArgumentParser) -> Action:
         help="another model for a row of table1 or a curve of figure3; the rows of table2",
     )
     parser.add_argument(
-        "--bitrates", type=float, nargs="+", default=[2, 4, 6, 8.64, 12], metavar="KBPS", help="the points of figure3"
+        "--bitrates",
+        type=float,
+        nargs="+",
+        metavar="KBPS",
+        help="the points of figure3 or steps (default: by the model)",
     )
 
     def run(arguments: Namespace) -> None:
         rows = [row for row, _ in arguments.weights]
         if len(set(rows)) < len(rows):
             raise ValueError(f"--weights names the row {max(rows, key=rows.count)} twice.")
-        if arguments.batch_size > 1 and arguments.what not in ("table1", "figure3"):
-            raise ValueError(f"--batch-size is for table1 and figure3, not for {arguments.what}.")
+        if arguments.batch_size > 1 and arguments.what not in ("table1", "figure3", "steps"):
+            raise ValueError(f"--batch-size is for table1, figure3 and steps, not for {arguments.what}.")
+        if rows and arguments.what == "steps":
+            raise ValueError("steps compares methods on one model's weights, so it takes no --weights.")
         with evaluating():
             from ..evaluation.sharing import on_main
 
             corpus = corpus_of(arguments)
             on_main(lambda: _check_outputs(arguments, corpus))
-            result: Any = makers[arguments.what](arguments, corpus)
-            on_main(lambda: _write(result, arguments))
+            made: Any = makers[arguments.what](arguments, corpus)
+            on_main(lambda: _write(made if isinstance(made, tuple) else (made,), arguments))
 
     return run
 
@@ -66,7 +80,7 @@ def _table_1(arguments: Namespace, corpus: "Corpus") -> str:
     from ..evaluation.comparisons import table_1
 
     codec, others = _codecs(arguments)
-    return results_table(_measure(table_1(codec, corpus, others), corpus, arguments), without=["rtf"])
+    return results_table(_measure(table_1(codec, corpus, others), corpus, arguments), without=_NOT_SHOWN)
 
 
 def _table_2(arguments: Namespace, corpus: "Corpus") -> str:
@@ -83,8 +97,9 @@ def _figure_3(arguments: Namespace, corpus: "Corpus") -> "Figure":
     from ..evaluation.plots import plot_rate_quality
 
     codec, others = _codecs(arguments)
-    points = _measure(figure_3(codec, corpus, others, [1000 * kbps for kbps in arguments.bitrates]), corpus, arguments)
-    processes().print(results_table(points, without=["rtf"]))
+    points = _measure(figure_3(codec, corpus, others, _bitrates(arguments)), corpus, arguments)
+    if processes().is_main_process:
+        print(results_table(points, without=_NOT_SHOWN))
     return plot_rate_quality(points)
 
 
@@ -102,6 +117,18 @@ def _figure_5(arguments: Namespace, corpus: "Corpus") -> "Figure":
     return plot_quantization_errors(_saved(quantization_errors(_codecs(arguments)[0], corpus), arguments))
 
 
+def _steps(arguments: Namespace, corpus: "Corpus") -> tuple[str, "Figure"]:
+    from ..evaluation.comparisons import steps
+    from ..evaluation.plots import plot_steps
+
+    points = _measure(steps(_codecs(arguments)[0], _bitrates(arguments)), corpus, arguments)
+    return results_table(points, without=["rtf", "frame_rate"]), plot_steps(points)
+
+
+def _bitrates(arguments: Namespace) -> list[float] | None:
+    return arguments.bitrates and [1000 * kbps for kbps in arguments.bitrates]
+
+
 def _codecs(arguments: Namespace) -> tuple[Any, dict[str, Any]]:
     others = {row: load_codec(name).to(arguments.device) for row, name in arguments.weights}
     return load_codec(arguments.model).to(arguments.device), others
@@ -117,8 +144,9 @@ def _measure(
     }
 
 
-def _output(arguments: Namespace) -> Path:
-    return _numbers(arguments).with_suffix(".md" if arguments.what.startswith("table") else ".png")
+def _outputs(arguments: Namespace) -> list[Path]:
+    suffixes = [".md", ".png"] if arguments.what == "steps" else [".md" if "table" in arguments.what else ".png"]
+    return [_numbers(arguments).with_suffix(suffix) for suffix in suffixes]
 
 
 def _numbers(arguments: Namespace) -> Path:
@@ -129,7 +157,7 @@ def _check_outputs(arguments: Namespace, corpus: "Corpus") -> None:
     """Refuse before the work, not after it. The rows' own files are guarded by their journals."""
     models = [Path(name) for name in (arguments.model, *dict(arguments.weights).values())]
     values = [_numbers(arguments) / _VALUES] if arguments.what in ("figure4", "figure5") else []
-    for path in filter(Path.exists, [_output(arguments), *values]):
+    for path in filter(Path.exists, [*_outputs(arguments), *values]):
         in_models = (file for model in models for file in model.glob("*") if file.suffix in _MODEL_SUFFIXES)
         check_free(path, arguments.force, chain(in_models, corpus.files()))
     _numbers(arguments).mkdir(parents=True, exist_ok=True)
@@ -142,15 +170,16 @@ def _saved(values: Any, arguments: Namespace) -> Any:
     return values
 
 
-def _write(result: "str | Figure", arguments: Namespace) -> None:
+def _write(results: "tuple[str | Figure, ...]", arguments: Namespace) -> None:
     from ..evaluation.plots import save_figure
 
-    if isinstance(result, str):
-        _write_text(_output(arguments), result, arguments.force)
-        print(result)
-    else:
-        save_figure(result, _output(arguments), arguments.force)
-    print(f"Wrote {_output(arguments)}")
+    for result, path in zip(results, _outputs(arguments), strict=True):
+        if isinstance(result, str):
+            _write_text(path, result, arguments.force)
+            print(result)
+        else:
+            save_figure(result, path, arguments.force)
+        print(f"Wrote {path}")
 
 
 def _write_text(path: Path, text: str, overwrite: bool) -> None:

@@ -6,8 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..audio import AudioProperties, AudioWriter, Samples, read_mono
+from ..codec.configuration_lace_codec import LaceCodecConfig
 from ..codec.loading import load_codec, load_named_codec
 from ..hub.bundled import DEFAULT_CODEC, DEFAULT_TTS, MINI_VOICES
+from ..quantization.options import Overrides
 from ..tts import speaking
 from ..tts.loading import load_tts
 from ..utils.atomic import check_free, open_output
@@ -17,10 +19,12 @@ from .options import Action, add_codec_options, add_device, add_force, add_model
 # The paper's best setting for TTS. With no anchor, the union of the layers' boundaries is nearly every frame.
 _TTS_RATE = 0.7
 _TTS_ANCHOR = 2
+# Slower frames, such as Mimi's, are too unlike their neighbours to merge in all layers at once.
+_LEAST_MERGING_FRAME_RATE = 25
 
 
 def tokenize(parser: ArgumentParser) -> Action:
-    """Turn speech into a data set of tokens. The defaults suit TTS: rate 0.7, anchor 2, aligned."""
+    """Turn speech into a data set of tokens. The defaults suit TTS: aligned, and but for Mimi rate 0.7 and anchor 2."""
     parser.add_argument("data", help="a folder of audio, or LibriTTS as a folder or a Hub id")
     parser.add_argument("folder", type=Path, help="a new folder, or that of an interrupted run")
     parser.add_argument("--split", help="of LibriTTS (default: the paper's three training subsets)")
@@ -41,11 +45,7 @@ def tokenize(parser: ArgumentParser) -> Action:
             codec = load_codec(arguments.model or DEFAULT_CODEC).to(arguments.device)
         else:
             codec = load_named_codec(name, str(arguments.folder)).to(arguments.device)
-        options = codec_options(arguments, codec.config)
-        if options.get("compression_rate") is None and options.get("threshold") is None:
-            options["compression_rate"] = _TTS_RATE
-        if options.get("anchor_layer") is None and codec.config.options(**options).layerwise:
-            options["anchor_layer"] = _TTS_ANCHOR
+        options = _with_tts_defaults(codec_options(arguments), codec.config)
         job = (arguments.data, arguments.folder, codec, arguments.split, arguments.align, arguments.clips_per_file)
         report = write_tokens(*job, arguments.batch_size, **options)
         state.destroy_process_group()
@@ -60,6 +60,16 @@ def tokenize(parser: ArgumentParser) -> Action:
         print(f"{arguments.folder}: {report.clips:,} clips")
 
     return run
+
+
+def _with_tts_defaults(options: Overrides, config: LaceCodecConfig) -> Overrides:
+    if config.frame_rate < _LEAST_MERGING_FRAME_RATE:
+        return options
+    if all(options[name] is None for name in ("compression_rate", "threshold", "bandwidth")):
+        options = options | {"compression_rate": _TTS_RATE}
+    if options["anchor_layer"] is None and config.options(**options).layerwise:
+        options = options | {"anchor_layer": _TTS_ANCHOR}
+    return options
 
 
 def speak(parser: ArgumentParser) -> Action:

@@ -3,8 +3,7 @@
 import copy
 import inspect
 import os
-from dataclasses import asdict, fields
-from statistics import fmean
+from dataclasses import asdict, fields, replace
 from typing import Any
 
 from huggingface_hub.dataclasses import strict
@@ -15,7 +14,7 @@ from ..format.bitpacking import bit_width
 from ..hub.auto_map import InstalledCode, auto_map, write_loader
 from ..hub.loading import own_fields
 from ..quantization import paper
-from ..quantization.bitrate import choose_rate_and_depth
+from ..quantization.bitrate import with_bandwidth
 from ..quantization.options import MAX_FRAMES, OPTION_NAMES, OptionFields, Options, Overrides
 from ..utils.names import check_names
 from .feature_extraction_lace import LaceFeatureExtractor
@@ -43,7 +42,7 @@ class LaceCodecConfig(InstalledCode, PreTrainedConfig, OptionFields):
         num_codebooks: The layers that the model has.
         codebook_size: Codewords per layer.
         window_seconds: Longer audio is coded window by window. None codes it in one pass.
-        context_seconds: The audio that the networks see on each side of a window.
+        context_seconds: The audio that the networks see on each side of a window. A causal backbone needs none.
         texture: How much of the grain of noise a spectral decoder adds, from 0 to 1. It changes neither the tokens nor
             the fingerprint.
         codebook_decay: The decay per training step of moving-average codebooks.
@@ -116,21 +115,13 @@ class LaceCodecConfig(InstalledCode, PreTrainedConfig, OptionFields):
 
     def options(self, **overrides: Any) -> Options:
         """The options of one call: this config's, under `overrides`."""
-        defaults = {name: getattr(self, name) for name in OPTION_NAMES}
-        if self.num_quantizers is None:
-            defaults["num_quantizers"] = self.num_codebooks
-        return Options(**defaults).override(overrides, self.num_codebooks)
+        return with_bandwidth(self._options(overrides), self.frame_rate, self.codebook_size, self.num_codebooks)
 
     def options_for_bitrate(self, bitrate: float, **overrides: Any) -> Overrides:
-        """`overrides`, with a rate and depth that spend `bitrate` bits per second. Pass the result to `encode`."""
-        for name in ("compression_rate", "threshold", "num_quantizers"):
-            if overrides.get(name) is not None:
-                raise ValueError(f"A bitrate chooses the rate and the depth, so it contradicts {name}.")
-        own_rate = fmean(self.options().rates)
-        longest = self.options(**overrides | {"compression_rate": 1.0}).max_duration
-        preferred = self.options(**overrides | {"compression_rate": max(own_rate, 1 / longest)})
-        chosen = choose_rate_and_depth(bitrate, preferred, self.frame_rate, self.codebook_size, self.num_codebooks)
-        return {**overrides, **chosen}
+        """`overrides`, with a fixed rate and a depth that spend `bitrate` bits per second by the paper's count."""
+        fixed = replace(self._options(overrides | {"bandwidth": bitrate / 1000}), threshold=None)
+        chosen = with_bandwidth(fixed, self.frame_rate, self.codebook_size, self.num_codebooks)
+        return {**overrides, "compression_rate": chosen.compression_rate, "num_quantizers": chosen.num_quantizers}
 
     def untuned_options(self) -> dict[str, Any]:
         """Defaults for a codec that was not trained with LACE: the paper's bitrate, or all layers at half rate."""
@@ -138,13 +129,19 @@ class LaceCodecConfig(InstalledCode, PreTrainedConfig, OptionFields):
             return {"compression_rate": 0.5}
         return dict(self.options_for_bitrate(paper.BITRATE))
 
+    def credit_tags(self) -> list[str]:
+        """For the bare card that `push_to_hub` writes: the published model behind the weights, and its licence."""
+        if "/" not in (self.base_model or ""):
+            return []
+        return [f"base_model:{self.base_model}", *([f"license:{self.license}"] if self.license else [])]
+
     def changed(self, **changes: Any) -> "LaceCodecConfig":
         """A copy with these fields changed. Options change as they would for a call, and unknown names are refused."""
         check_names(changes, own_fields(LaceCodecConfig), "config field")
         options = {name: changes.pop(name) for name in OPTION_NAMES if name in changes}
         config = copy.deepcopy(self)
         config.update(changes)
-        config.update(asdict(config.options(**options)))
+        config.update(asdict(config._options(options)))
         config.check()
         return config
 
@@ -155,3 +152,10 @@ class LaceCodecConfig(InstalledCode, PreTrainedConfig, OptionFields):
         LaceFeatureExtractor(self.sampling_rate).save_pretrained(save_directory)
         write_loader(save_directory, *set(_AUTO_CLASSES.values()))
         super().save_pretrained(save_directory, *args, **kwargs)
+
+    def _options(self, overrides: Overrides) -> Options:
+        """`options`, before a bandwidth has chosen the depth."""
+        defaults = {name: getattr(self, name) for name in OPTION_NAMES}
+        if self.num_quantizers is None:
+            defaults["num_quantizers"] = self.num_codebooks
+        return Options(**defaults).override(overrides, self.num_codebooks)

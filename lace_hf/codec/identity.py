@@ -1,6 +1,6 @@
 """Which model a codec is: the names of its tokens, and where others can get it."""
 
-from dataclasses import astuple
+from dataclasses import asdict, astuple
 from functools import cached_property
 
 import torch
@@ -56,9 +56,15 @@ class CodecIdentity:
         config.token_fingerprints, config.fingerprints = list(dict.fromkeys(older + (saved or []) + current)), None
 
     def digest(self) -> str:
-        """A short hash of all the weights, and of the settings beside the options that decide the tokens."""
+        """A short hash of all the weights, and of the config's settings that decide the tokens."""
         config = self.config
-        settings = (config.backbone_type, config.backbone_config, config.window_frames, config.context_frames)
+        settings: tuple[object, ...] = (
+            config.backbone_type,
+            config.backbone_config,
+            config.window_frames,
+            config.context_frames,
+        )
+        settings += (asdict(config.options()),)
         return self._model_digest(settings, self._weights())[:_DIGEST_DIGITS]
 
     @cached_property

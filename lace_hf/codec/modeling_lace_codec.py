@@ -1,6 +1,7 @@
 """The codec model."""
 
 import os
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel, initialization
 
-from ..backbones import BACKBONES
+from ..backbones import BACKBONES, CausalBackbone, Memory
 from ..conversion import convert
 from ..format.contents import NO_CODE
 from ..hub.auto_map import InstalledCode
@@ -18,12 +19,14 @@ from ..hub.origin import origin_of
 from ..hub.saving import share_weights_like_config
 from ..hub.source import Source
 from ..quantization.averages import update_codebooks
+from ..quantization.bandwidth import encode_within
 from ..quantization.bitrate import count_bits
+from ..quantization.budget import Budget
 from ..quantization.codebooks import Codebook, EuclideanCodebook
 from ..quantization.losses import LOSS_NAMES, Draw, replay
 from ..quantization.options import MAX_FRAMES, OPTION_NAMES, Options, Overrides
-from ..quantization.quantizer import ItemTokens, Quantizer, split_items
-from ..segmentation.durations import expand, stack_padded
+from ..quantization.quantizer import ItemTokens, Layer, Quantizer, split_items
+from ..segmentation.durations import expand, stack_padded, to_ends
 from ..utils.names import check_names
 from .clips import pad_to_frames, split_clips
 from .configuration_lace_codec import LaceCodecConfig
@@ -46,6 +49,7 @@ class LaceCodecModel(InstalledCode, CodecIdentity, PreTrainedModel):
         super().__init__(config)
         self.backbone = BACKBONES[config.backbone_type](config.geometry, **(config.backbone_config or {}))
         self.post_init()
+        self.add_model_tags(config.credit_tags())
 
     def _init_weights(self, module: nn.Module) -> None:
         super()._init_weights(module)
@@ -71,7 +75,7 @@ class LaceCodecModel(InstalledCode, CodecIdentity, PreTrainedModel):
         """Put LACE on a published codec. The result is in eval mode, and works without fine-tuning.
 
         Args:
-            source: A Hub id with an optional `@revision`, a folder, or a `DacModel` or `EncodecModel`.
+            source: A Hub id with an optional `@revision`, a folder, or a `MimiModel`, `DacModel` or `EncodecModel`.
             config_fields: Fields of `LaceCodecConfig`, such as the default options.
         """
         if isinstance(source, str) and source in BUNDLED_CODECS:
@@ -124,9 +128,7 @@ class LaceCodecModel(InstalledCode, CodecIdentity, PreTrainedModel):
         if batched and (short := self._in_one_window([self._frames(clip) for clip in clips])):
             items.update(zip(short, self._encode_together([clips[index] for index in short], chosen), strict=True))
         for index in set(range(len(clips))) - items.keys():
-            items[index] = concatenate(
-                [self.encode_window(each, chosen) for each in self.audio_windows([clips[index]])]
-            )
+            items[index] = concatenate([split_items(layers)[0] for _, layers in self._quantized(clips[index], chosen)])
         tokens = to_batch([items[index] for index in range(len(clips))], list(map(len, clips)))
         tokens.options = chosen
         return tokens
@@ -189,12 +191,20 @@ class LaceCodecModel(InstalledCode, CodecIdentity, PreTrainedModel):
         return output
 
     def bitrate(self, tokens: LaceTokens, **options: Any) -> float:
-        """The paper's bitrate of a batch, in bits per second.
+        """The bitrate of a batch in bits per second, by the paper's count.
 
+        Tokens from a `bandwidth` and a price count as a .lace file stores them, since that is what was spent.
         Tokens from `encode` know their options. Of any others, durations that all layers share count once, and each
         takes the bits of the config's `max_duration` or of the longest. `options` overrule both.
         """
         durations, made_with = tokens.durations, getattr(tokens, "options", None)
+        check_names(options, OPTION_NAMES, "option")
+        frames = durations[:, 0].sum(-1).tolist()
+        if options.get("bandwidth") is not None:
+            made_with = self.config.options(**options)
+        if made_with and made_with.bandwidth is not None and made_with.is_priced:
+            bits: float = sum(self._budget(made_with).spent(to_ends(item)) for item in durations)
+            return bits * self.config.frame_rate / sum(frames)
         known: Overrides = (
             vars(made_with)
             if made_with
@@ -203,10 +213,9 @@ class LaceCodecModel(InstalledCode, CodecIdentity, PreTrainedModel):
                 "max_duration": max(self.config.max_duration, int(durations.max())),
             }
         )
-        check_names(options, OPTION_NAMES, "option")
         known = known | {name: value for name, value in options.items() if value is not None}
         bits = count_bits(durations, self.config.codebook_size, known["max_duration"], known["layerwise"])
-        return bits * self.config.frame_rate / int(durations[:, 0].sum())
+        return bits * self.config.frame_rate / sum(frames)
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
         """Save a folder that `AutoModel` and `AutoFeatureExtractor` load."""
@@ -220,16 +229,22 @@ class LaceCodecModel(InstalledCode, CodecIdentity, PreTrainedModel):
     ) -> list[torch.Tensor]:
         """What `encode` would quantize: `(frames, latent_size)` for each window of each clip."""
         clips = self._clips(input_values, padding_mask)
-        return [self._window_latents(window) for clip in clips for window in self.audio_windows([clip])]
+        return [latents for clip in clips for latents in self._clip_latents(clip)]
 
     def audio_windows(self, chunks: Iterable[torch.Tensor]) -> Iterator[Window]:
         """Recut audio that arrives in chunks, with samples as their last axis, into this model's windows."""
         return self._windows(chunks, self.config.hop_length)
 
     @torch.no_grad()
-    def encode_window(self, window: Window, options: Options) -> ItemTokens:
-        """The tokens of one window of `(samples,)` audio."""
-        return split_items(self.quantizer.encode(self._window_latents(window), options))[0]
+    def encode_window(self, window: Window, options: Options, first_frame: int, memory: Memory) -> ItemTokens:
+        """The tokens of the window of `(samples,)` audio that starts at `first_frame`. Its signal has one `memory`."""
+        latents = self._window_latents(window, memory)
+        return split_items(encode_within(self.quantizer, latents, self._budget(options, first_frame)))[0]
+
+    @property
+    def lead_frames(self) -> int:
+        """The frames before a stretch that `decode_windows` needs, to give it as it is in the whole."""
+        return self.backbone.memory_frames if isinstance(self.backbone, CausalBackbone) else self.config.context_frames
 
     @torch.no_grad()
     def decode_windows(
@@ -237,22 +252,28 @@ class LaceCodecModel(InstalledCode, CodecIdentity, PreTrainedModel):
     ) -> Iterator[torch.Tensor]:
         """Decode codes that arrive as `(channels, layers, frames)` chunks. Each window yields `(channels, samples)`.
 
-        The first `lead` frames, at most the config's `context_frames`, are only context and yield no audio. Texture is
+        The first `lead` frames, at most `lead_frames`, are only context and yield no audio. Texture is
         tied to the position in the audio, so `first_frame` says where the first chunk starts, its lead included.
         Frames of `NO_CODE` are silent.
         """
-        hop = self.config.hop_length
+        hop, is_causal = self.config.hop_length, isinstance(self.backbone, CausalBackbone)
+        memories = defaultdict[int, Memory](dict)
 
         def decoded(position: int) -> Iterator[Window]:
             for values, start, stop in self._windows(chunks, 1, lead):
-                channels = [self._decode_runs(codes, position - start) for codes in values]
+                # A causal decoder takes each frame once. It has a frame of context only to see where silence begins.
+                span = range(start if memories else 0, stop) if is_causal else range(values.shape[-1])
+                channels = [
+                    self._decode_runs(codes, span, position - start, memories[n]) for n, codes in enumerate(values)
+                ]
                 yield Window(torch.stack(channels), start * hop, stop * hop)
                 position += stop - start
 
         yield from join_windows(decoded(first_frame + lead), fade=hop)
 
     def _windows(self, chunks: Iterable[torch.Tensor], per_frame: int, lead: int = 0) -> Iterator[Window]:
-        size, context = self.config.window_frames, self.config.context_frames
+        size = self.config.window_frames
+        context = 1 if isinstance(self.backbone, CausalBackbone) else self.config.context_frames
         for window in cut_windows(chunks, (size or MAX_FRAMES + 1) * per_frame, context * per_frame, lead):
             if window.stop - window.start > MAX_FRAMES * per_frame:
                 limit = MAX_FRAMES / self.config.frame_rate
@@ -272,47 +293,75 @@ class LaceCodecModel(InstalledCode, CodecIdentity, PreTrainedModel):
     def _latents(self, clips: list[torch.Tensor]) -> torch.Tensor:
         """`(batch, frames, latent_size)` for `(samples,)` clips, in one pass."""
         audio = pad_to_frames(clips, self.config.hop_length).to(self.device)
-        if not (latents := self.backbone.encode(audio)).isfinite().all():
-            raise ValueError(f"The encoder overflowed on audio that peaks at {audio.abs().max():g}; full scale is 1.")
-        return latents
+        return _finite(self.backbone.encode(audio), audio)
 
-    def _window_latents(self, window: Window) -> torch.Tensor:
+    def _window_latents(self, window: Window, memory: Memory) -> torch.Tensor:
+        if isinstance(self.backbone, CausalBackbone):
+            audio = window.values[None, window.start : window.stop].to(self.device)
+            return _finite(self.backbone.encode_next(audio, memory), audio)[0]
         hop = self.config.hop_length
         return self._latents([window.values])[0, window.start // hop : -(-window.stop // hop)]
+
+    def _clip_latents(self, clip: torch.Tensor) -> Iterator[torch.Tensor]:
+        memory: Memory = {}
+        return (self._window_latents(window, memory) for window in self.audio_windows([clip]))
+
+    def _budget(self, options: Options, first_frame: int = 0) -> Budget:
+        config = self.config
+        return Budget(options, config.frame_rate, config.codebook_size, first_frame, config.window_frames)
+
+    def _quantized(self, clip: torch.Tensor, options: Options) -> Iterator[tuple[torch.Tensor, list[Layer]]]:
+        """Each window's latents, and what the quantizer makes of them."""
+        for index, latents in enumerate(self._clip_latents(clip)):
+            budget = self._budget(options, index * (self.config.window_frames or 0))
+            yield latents, encode_within(self.quantizer, latents, budget)
 
     def _encode_together(self, clips: list[torch.Tensor], options: Options) -> list[ItemTokens]:
         frames = np.array([self._frames(clip) for clip in clips])
         packed = torch.cat([item[:count] for item, count in zip(self._latents(clips), frames, strict=True)])
-        return split_items(self.quantizer.encode(packed, options, frames), frames)
+        return split_items(encode_within(self.quantizer, packed, self._budget(options), frames), frames)
 
-    def _decode_runs(self, codes: torch.Tensor, first_frame: int) -> torch.Tensor:
-        """`(samples,)` for `(layers, frames)` codes. Each run between frames of `NO_CODE` fades in and out."""
-        hop, num_frames = self.config.hop_length, codes.shape[-1]
-        audio = torch.zeros(num_frames * hop, device=self.device)
-        for start, stop in runs((codes[0] != NO_CODE).cpu().numpy()):
-            run = self._decode_together([codes[:, start:stop]], first_frame + start)[0]
-            audio[start * hop : stop * hop] = fade_ends(run, hop // 2 * (start > 0), hop // 2 * (stop < num_frames))
+    def _decode_runs(self, codes: torch.Tensor, span: range, first_frame: int, memory: Memory) -> torch.Tensor:
+        """Samples for `(layers, frames)` codes, to the end of `span`. Each run between `NO_CODE`s fades in and out."""
+        hop, audio = self.config.hop_length, torch.zeros(span.stop * self.config.hop_length, device=self.device)
+        for run_start, run_stop in runs((codes[0] != NO_CODE).cpu().numpy()):
+            start, stop = max(run_start, span.start), min(run_stop, span.stop)
+            if start >= stop:
+                continue
+            begins, ends = 0 < run_start == start, stop == run_stop < codes.shape[-1]
+            if begins:
+                memory.clear()
+            latents = self._dequantize(codes[:, start:stop])[None]
+            if isinstance(self.backbone, CausalBackbone):
+                run = self.backbone.decode_next(latents, memory)
+            else:
+                run = self.backbone.decode_textured(latents, self.config.texture, first_frame + start).float()
+            audio[start * hop : stop * hop] = fade_ends(run[0], hop // 2 * begins, hop // 2 * ends)
         return audio
 
-    def _decode_together(self, items: list[torch.Tensor], first_frame: int = 0) -> torch.Tensor:
+    def _decode_together(self, items: list[torch.Tensor]) -> torch.Tensor:
         """`(batch, samples)` for `(layers, frames)` codes, in one pass. A shorter item holds its last frame."""
-        config, longest, latents = self.config, max(codes.shape[-1] for codes in items), []
-        for codes in items:
-            if len(codes) > config.num_codebooks:
-                raise ValueError(f"The tokens have {len(codes)} layers, but this model has {config.num_codebooks}.")
-            if codes.max() >= config.codebook_size:
-                raise ValueError(f"audio_codes must be from 0 to {config.codebook_size - 1}.")
-            held = torch.cat([codes, codes[:, -1:].expand(-1, longest - codes.shape[-1])], -1)
-            latents.append(self.quantizer.decode(held.to(self.device)))
-        return self.backbone.decode_textured(torch.stack(latents), config.texture, first_frame).float()
+        longest = max(codes.shape[-1] for codes in items)
+        held = (torch.cat([codes, codes[:, -1:].expand(-1, longest - codes.shape[-1])], -1) for codes in items)
+        return self.backbone.decode_textured(
+            torch.stack(list(map(self._dequantize, held))), self.config.texture, 0
+        ).float()
+
+    def _dequantize(self, codes: torch.Tensor) -> torch.Tensor:
+        """`(frames, latent_size)` for `(layers, frames)` codes."""
+        config = self.config
+        if len(codes) > config.num_codebooks:
+            raise ValueError(f"The tokens have {len(codes)} layers, but this model has {config.num_codebooks}.")
+        if codes.max() >= config.codebook_size:
+            raise ValueError(f"audio_codes must be from 0 to {config.codebook_size - 1}.")
+        return self.quantizer.decode(codes.to(self.device))
 
     @torch.no_grad()
     def _evaluate(self, clips: list[torch.Tensor], options: Options) -> dict[str, Any]:
         items, losses = [], torch.zeros(len(LOSS_NAMES), device=self.device)
         for clip in clips:
             windows = []
-            for latents in map(self._window_latents, self.audio_windows([clip])):
-                layers = self.quantizer.encode(latents, options)
+            for latents, layers in self._quantized(clip, options):
                 losses += len(latents) * replay(self.quantizer, latents, layers, options.layerwise).losses
                 windows += split_items(layers)
             items.append(concatenate(windows))
@@ -335,7 +384,10 @@ class LaceCodecModel(InstalledCode, CodecIdentity, PreTrainedModel):
         depths = None if draw.depths is None else torch.from_numpy(draw.depths.repeat(frames)).to(self.device)
 
         packed = latents[real]
-        layers = self.quantizer.encode(packed, options, frames, draw.rates)
+        if draw.rates is None:
+            layers = encode_within(self.quantizer, packed.detach(), self._budget(options), frames)
+        else:
+            layers = self.quantizer.encode(packed, options, frames, draw.rates)
         quantized = replay(self.quantizer, packed, layers, options.layerwise, depths)
         if torch.is_grad_enabled():
             update_codebooks(quantized.assignments, self.config.codebook_decay)
@@ -350,3 +402,9 @@ class LaceCodecModel(InstalledCode, CodecIdentity, PreTrainedModel):
             "reconstruction_loss": distortion,
             "latents": latents,
         }
+
+
+def _finite(latents: torch.Tensor, audio: torch.Tensor) -> torch.Tensor:
+    if not latents.isfinite().all():
+        raise ValueError(f"The encoder overflowed on audio that peaks at {audio.abs().max():g}; full scale is 1.")
+    return latents

@@ -4,9 +4,10 @@ from ..hub.source import Source
 from .dac import DAC
 from .encodec import ENCODEC
 from .espnet import ESPNET
+from .mimi import MIMI
 from .reader import Converted, Reader, UnsupportedCodec
 
-READERS: dict[str, Reader] = {"dac": DAC, "encodec": ENCODEC, "espnet": ESPNET}
+READERS: dict[str, Reader] = {"mimi": MIMI, "dac": DAC, "encodec": ENCODEC, "espnet": ESPNET}
 """By the `model_type` in a checkpoint's config.json. ESPnet's have a meta.yaml in its place."""
 
 __all__ = ["READERS", "Converted", "Reader", "convert"]

@@ -79,6 +79,10 @@ def write_tokens(
         if count < 1:
             raise ValueError(f"{name} must be at least 1, not {count}.")
     chosen, state = codec.config.options(**options), processes()
+    fixed = asdict(chosen) | {"bandwidth": None}
+    if chosen.bandwidth and (Path(folder) / _RECORD).exists() and _read_record(Path(folder))["options"] == fixed:
+        # lace-hf 0.1 recorded a bitrate as the rate and depth that it stood for.
+        chosen, options = codec.config.options(**fixed), fixed
     with state.main_process_first():
         speech = load_speech(source, split)
     record = {

@@ -1,4 +1,4 @@
-"""The systems of the paper's Table I and Figure 3, with the two that it leaves out: plain RVQ and Opus."""
+"""The systems that `lace reproduce` compares: the paper's, and the two that it leaves out, plain RVQ and Opus."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,6 +7,7 @@ from ..codec.calibration import calibrate_threshold
 from ..codec.modeling_lace_codec import LaceCodecModel
 from ..format.bitpacking import bit_width
 from ..quantization import paper
+from ..quantization.bitrate import expected_bitrate
 from ..quantization.options import Overrides
 from ..segmentation import THRESHOLD_SEGMENTERS
 from ..utils.names import check_names
@@ -18,8 +19,11 @@ CURVES: dict[str, Overrides] = {
     "dp": {"segmenter": "dp", "layerwise": True},
     "single": {"segmenter": "dp", "layerwise": False},
 }
+# A model's own search must not reach the paper's rows.
+_AS_IN_THE_PAPER: Overrides = {"anchor_layer": "all", "max_duration": paper.MAX_DURATION, "beam_size": 1}
 _CALIBRATION_CLIPS = 32
 _OPUS_CLIPS = 200
+_STEP_RATES = (0.5, 0.7)
 
 
 def table_1(
@@ -32,7 +36,7 @@ def table_1(
         "joint+lace": {**paper.TABLE_1_ROWS["dp+lace"], "segmenter": "joint"},
     }
     check_names(others, ["plain", *rows], "row")
-    segment_bits = bit_width(config.codebook_size) + bit_width(config.max_duration)
+    segment_bits = bit_width(config.codebook_size) + bit_width(paper.MAX_DURATION)
     bitrate = 0.3 * config.frame_rate * config.num_codebooks * segment_bits
 
     yield "original", Original(config.sampling_rate)
@@ -41,7 +45,7 @@ def table_1(
         yield f"plain-{depth}", _plain(others.get("plain", codec), depth)
     for name, row in rows.items():
         model = others.get(name, codec)
-        options: Overrides = {**row, "num_quantizers": model.config.num_codebooks, "anchor_layer": "all"}
+        options: Overrides = {**row, **_AS_IN_THE_PAPER, "num_quantizers": model.config.num_codebooks}
         if options["segmenter"] in THRESHOLD_SEGMENTERS:
             rate = model.config.options(**options).rates[0]
             del options["compression_rate"]
@@ -52,18 +56,47 @@ def table_1(
 
 
 def figure_3(
-    codec: LaceCodecModel, corpus: Corpus, others: Mapping[str, LaceCodecModel], bitrates: Sequence[float]
+    codec: LaceCodecModel, corpus: Corpus, others: Mapping[str, LaceCodecModel], bitrates: Sequence[float] | None
 ) -> Iterator[tuple[str, System]]:
     """The points, named `curve@kbps`. `others` has the models of curves that were fine-tuned apart."""
     check_names(others, ["plain", *CURVES], "curve")
-    for bitrate in bitrates:
+    # The default points suit a codec like the paper's, whose plain RVQ reaches 24 kbps.
+    scale = min(_layer_bitrate(codec) * codec.config.num_codebooks / 24_000, 1)
+    for bitrate in bitrates or [round(scale * each, -1) for each in (2000, 4000, 6000, paper.BITRATE, 12_000)]:
         point = f"@{bitrate / 1000:g}"
         for name, options in CURVES.items():
             model = others.get(name, codec)
-            yield name + point, Codec(model, model.config.options_for_bitrate(bitrate, **options))
-        nearest = min(_plain_depths(bitrate, codec), key=lambda depth: abs(depth * _layer_bitrate(codec) - bitrate))
-        yield "plain" + point, _plain(others.get("plain", codec), nearest)
+            yield name + point, Codec(model, model.config.options_for_bitrate(bitrate, **options, **_AS_IN_THE_PAPER))
+        yield "plain" + point, _plain(others.get("plain", codec), _nearest_depth(bitrate, codec))
         yield "opus" + point, _opus(bitrate, codec, corpus)
+
+
+def steps(codec: LaceCodecModel, bitrates: Sequence[float] | None = None) -> Iterator[tuple[str, System]]:
+    """The points of `lace reproduce steps`, in two sweeps.
+
+    `curve@kbps` spends each bitrate, by default the model's own and half of it. `curve@rate-γ` merges twice as many
+    layers as plain RVQ has at the model's own bitrate, with an anchor where that lowers the aligned steps.
+    """
+    config = codec.config
+    own = expected_bitrate(config.options(), config.frame_rate, config.codebook_size)
+    for bitrate in bitrates or (own / 2, own):
+        point = f"@{bitrate / 1000:g}"
+        yield "plain" + point, _plain(codec, _nearest_depth(bitrate, codec))
+        for name in ("single", "dp"):
+            yield name + point, Codec(codec, config.options_for_bitrate(bitrate, **CURVES[name], **_AS_IN_THE_PAPER))
+        yield "ours" + point, Codec(codec, {"bandwidth": bitrate / 1000})
+    depth = min(2 * _nearest_depth(own, codec), config.num_codebooks)
+    yield "plain@rate-1", _plain(codec, depth)
+    for rate in _STEP_RATES:
+        fixed: Overrides = {**_AS_IN_THE_PAPER, "compression_rate": rate, "num_quantizers": depth}
+        yield f"single@rate-{rate}", Codec(codec, fixed | CURVES["single"])
+        yield f"dp@rate-{rate}", Codec(codec, fixed | CURVES["dp"] | {"anchor_layer": 2})
+        ours = CURVES["joint"] | {"anchor_layer": 2, "beam_size": config.beam_size}
+        yield f"ours@rate-{rate}", Codec(codec, fixed | ours)
+
+
+def _nearest_depth(bitrate: float, codec: LaceCodecModel) -> int:
+    return min(_plain_depths(bitrate, codec), key=lambda depth: abs(depth * _layer_bitrate(codec) - bitrate))
 
 
 def _layer_bitrate(codec: LaceCodecModel) -> float:

@@ -12,7 +12,7 @@ from matplotlib.ticker import MaxNLocator
 
 from ..audio import Samples
 from ..utils.atomic import atomic_file
-from .report import COLUMNS
+from .report import COLUMNS, SEQUENCE_COSTS
 from .residuals import COSINE_EDGES
 
 _CURVE_STYLES = {
@@ -59,9 +59,7 @@ def plot_segments(audio: Samples, sampling_rate: int, durations: torch.Tensor, f
 
 def plot_rate_quality(points: Mapping[str, Mapping[str, Any]]) -> Figure:
     """Figure 3, from results named `curve@kbps`: a panel for each metric that was measured."""
-    scorers = [name for name in COLUMNS if name in next(iter(points.values()))["setup"]["scorers"]]
-    if not scorers:
-        raise ValueError("None of the metrics is available, so there is nothing to plot.")
+    scorers = _measured(points)
     height = math.ceil(len(scorers) / 3)
     width = math.ceil(len(scorers) / height)
     figure = Figure(figsize=(4.6 * width, 3.6 * height), layout="constrained")
@@ -75,6 +73,31 @@ def plot_rate_quality(points: Mapping[str, Mapping[str, Any]]) -> Figure:
         axes.grid(alpha=0.3)
     axes.legend(frameon=False)
     return figure
+
+
+def plot_steps(points: Mapping[str, Mapping[str, Any]]) -> Figure:
+    """Each metric against the aligned steps of the `curve@rate-γ` points, and against the segments of the others."""
+    scorers = _measured(points)
+    figure = Figure(figsize=(3.6 * len(scorers), 6.2), layout="constrained")
+    styles = {"ours": ("LACE, ours", *_CURVE_STYLES["joint"][1:])}
+    styles |= {curve: _CURVE_STYLES[curve] for curve in ("dp", "single", "plain")}
+    for panels, cost in zip(figure.subplots(2, len(scorers), squeeze=False), SEQUENCE_COSTS, strict=True):
+        sweep = {name: each["metrics"] for name, each in points.items() if ("@rate" in name) == (cost == "steps")}
+        for axes, metric in zip(panels, scorers, strict=True):
+            for curve, (label, colour, style) in styles.items():
+                rows = [row for name, row in sweep.items() if name.partition("@")[0] == curve]
+                pairs = [(row[cost]["value"], row[metric]["value"]) for row in rows]
+                axes.plot(*np.array(pairs, dtype=float).T, style, color=colour, label=label, markersize=5)
+            axes.set(xlabel=COLUMNS[cost].heading, ylabel=COLUMNS[metric].heading)
+            axes.grid(alpha=0.3)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=len(styles), frameon=False)
+    return figure
+
+
+def _measured(points: Mapping[str, Mapping[str, Any]]) -> list[str]:
+    if not (scorers := [name for name in COLUMNS if name in next(iter(points.values()))["setup"]["scorers"]]):
+        raise ValueError("None of the metrics is available, so there is nothing to plot.")
+    return scorers
 
 
 def plot_residual_similarity(densities: Mapping[int, list[float]]) -> Figure:

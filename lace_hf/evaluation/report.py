@@ -27,15 +27,19 @@ _QUALITY = {
 }
 COLUMNS = {
     "frame_rate": Column("segments/s", 1, has_interval=False),
+    "steps": Column("aligned steps/s", 1, has_interval=False),
+    "segments": Column("segments/s, all layers", 0, has_interval=False),
     "bitrate": Column("kbps", 2, scale=0.001, has_interval=False),
     **_QUALITY,
     **{f"single_{name}": each._replace(heading=f"{each.heading}, one sample") for name, each in _QUALITY.items()},
     "stopped": Column("stopped (%)", 0, has_interval=False),
     "rtf": Column("RTF", 3, has_interval=False),
 }
+SEQUENCE_COSTS = ("steps", "segments")
+"""The lengths that a language model would see. Only `lace reproduce steps` shows them."""
 
 
-def results_table(rows: Mapping[str, Mapping[str, Any]], without: Iterable[str] = ()) -> str:
+def results_table(rows: Mapping[str, Mapping[str, Any]], without: Iterable[str] = SEQUENCE_COSTS) -> str:
     """One row for each label, with notes on what could not be measured. Rows with the same letter share weights."""
     names = [name for name in COLUMNS if name not in without and any(name in row["metrics"] for row in rows.values())]
     weights = [row["setup"]["system"].get("weights") for row in rows.values()]

@@ -44,7 +44,8 @@ def quantization_errors(codec: LaceCodecModel, corpus: Corpus) -> dict[str, dict
     settings = [{**options, "compression_rate": rate} for options in methods.values() for rate in rates]
 
     def squares(latents: torch.Tensor) -> np.ndarray:
-        return np.array([[float(x.square().sum()) for x in _residuals(codec, latents, each)[1:]] for each in settings])
+        means = [[float(x.square().mean()) for x in _residuals(codec, latents, each)[1:]] for each in settings]
+        return latents.numel() * np.array(means)
 
     errors = _mean_per_value(squares, codec, corpus).reshape(len(methods), len(rates), -1).tolist()
     return {name: dict(zip(rates, each, strict=True)) for name, each in zip(methods, errors, strict=True)}
@@ -67,8 +68,12 @@ def _mean_per_value(measure: Callable[[torch.Tensor], np.ndarray], codec: LaceCo
 
 @torch.no_grad()
 def _residuals(codec: LaceCodecModel, latents: torch.Tensor, options: Overrides) -> list[torch.Tensor]:
-    """The latents, then the residual after each of all the layers."""
+    """The input of each of all the layers, in its stack's own space, and then what the last one leaves."""
     chosen = codec.config.options(**options | {"num_quantizers": codec.config.num_codebooks})
     (tokens,) = split_items(codec.quantizer.encode(latents, chosen))
-    codes = expand(*tokens)
-    return [latents, *(latents - codec.quantizer.decode(codes[:depth]) for depth in range(1, len(codes) + 1))]
+    codes, residuals = iter(expand(*tokens)), list[torch.Tensor]()
+    for stack in codec.quantizer.stacks:
+        residuals[-1:] = [stack.project_in(latents)]
+        for codebook in stack.codebooks:
+            residuals.append(residuals[-1] - codebook.decode(next(codes)))
+    return residuals

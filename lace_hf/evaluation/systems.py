@@ -14,7 +14,7 @@ from ..audio import Samples
 from ..codec.fingerprint import weights_digest
 from ..codec.modeling_lace_codec import LaceCodecModel
 from ..quantization.options import Overrides
-from ..segmentation.durations import stack_padded
+from ..segmentation.durations import stack_padded, to_ends
 from .corpus import Clip
 from .scorers import Ratio
 
@@ -117,10 +117,13 @@ class Codec:
         outputs = []
         for index, clip in enumerate(clips):
             own = replace(tokens, **{name: tokens[name][index, None] for name in _PER_ITEM})
+            own.options = tokens.options
             seconds = int(own.durations[0, 0].sum()) / self.codec.config.frame_rate
             costs = {
-                "bitrate": Ratio(self.codec.bitrate(own, **self.options) * seconds, seconds),
+                "bitrate": Ratio(self.codec.bitrate(own) * seconds, seconds),
                 "frame_rate": Ratio(int(own.durations.count_nonzero()) / own.durations.shape[1], seconds),
+                "steps": Ratio(int(to_ends(own.durations[0]).any(0).sum()), seconds),
+                "segments": Ratio(int(own.durations.count_nonzero()), seconds),
                 "rtf": Ratio(rtf * seconds, seconds),
             }
             outputs.append(SystemOutput([("", decoded[index, : len(clip)])], costs))

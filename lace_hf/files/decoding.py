@@ -144,7 +144,7 @@ def _lagging(chunks: Iterator[Samples], lag: int) -> Iterator[Samples]:
 
 def _decode_from(origin: int, timeline: Timeline, codec: LaceCodecModel) -> Iterator[torch.Tensor]:
     """Yield `(channels, samples)` at the model's rate, from frame `origin` on."""
-    header, first = timeline.header, max(origin - codec.config.context_frames, 0)
+    header, first = timeline.header, max(origin - codec.lead_frames, 0)
     blocks = timeline.blocks(first)
     if header.pairs:
         blocks, for_steering = itertools.tee(blocks)

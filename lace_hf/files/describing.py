@@ -8,22 +8,25 @@ import numpy as np
 
 from ..format import LaceReader
 from ..format.contents import NO_CODE
+from ..format.sizes import token_bytes
 from ..utils.streams import PathOrFile, open_input
 
 
 def describe_file(source: PathOrFile) -> dict[str, Any]:
     """Check a whole .lace file, as a path or a binary file object, and return its header and tags with these figures.
 
-    `bitrate` is the paper's and `file_bitrate` counts every byte, both in bits per second over all channels.
+    `bitrate` is as `LaceCodecModel.bitrate` counts it and `file_bitrate` counts every byte, both over all channels.
     `segment_rate` is the effective frame rate: segments per second, as a mean over the layers of the coded streams.
     `streams` is the mean number of streams that were coded. A voice that is panned in stereo needs one.
     """
     with open_input(source) as stream:
         reader = LaceReader(stream, stream.label)
-        header, lengths, coded_frames, segments, timed = reader.header, [], 0, 0, 0
+        header, lengths, coded_frames, segments, timed, stored = reader.header, [], 0, 0, 0, 0
         for block in reader.blocks():
             lengths.append(block.stop - block.start)
             coded_frames += int((block.codes[:, 0] != NO_CODE).sum())
+            coded = block.ends[block.codes[:, 0, 0] != NO_CODE]
+            stored += token_bytes(coded, header.codebook_size, header.max_duration, header.layerwise)
             counts = block.ends.sum(-1)
             segments += int(counts.sum())
             # As in `count_bits`, a layer at the full rate needs no durations, and shared ones count once.
@@ -32,6 +35,8 @@ def describe_file(source: PathOrFile) -> dict[str, Any]:
     assert reader.ending is not None, "a file without one is damaged"
     seconds = reader.ending.num_samples / header.sampling_rate
     bits = segments * math.log2(header.codebook_size) + timed * math.log2(header.max_duration)
+    if "bandwidth" in reader.ending.settings:
+        bits = 8 * stored
     return {
         "version": reader.version,
         **asdict(header),

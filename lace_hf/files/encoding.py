@@ -2,9 +2,8 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, fields
+from dataclasses import fields
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -12,12 +11,14 @@ import torch
 
 from ..audio import AUDIO_SUFFIXES, AudioProperties, AudioReader, Samples, open_audio, resample_stream
 from ..audio.stereo import stereo_pairs
+from ..backbones import Memory
 from ..codec.modeling_lace_codec import LaceCodecModel
 from ..codec.windows import Window, cut_windows, runs
 from ..format import Block, Ending, Header, LaceWriter
-from ..format.bitpacking import bit_width
 from ..format.contents import NO_CODE
-from ..quantization.options import OptionFields, Options
+from ..format.sizes import block_frames
+from ..quantization.bitrate import expected_bitrate
+from ..quantization.options import Options
 from ..segmentation.durations import expand
 from ..utils.atomic import open_output
 from ..utils.streams import PathOrFile, is_path
@@ -26,10 +27,8 @@ from .streams import Mix, to_streams
 
 # Lossy formats overshoot full scale a little. A file far above it would come back clipped, not at its level.
 _LOUDEST = 2.0
-# One damaged byte costs a block. At low bitrates blocks are longer, so that their framing stays a small share.
-_BLOCK_SECONDS = 4.8
-_LONGEST_BLOCK_SECONDS = 15.0
-_LEAST_BLOCK_BITS = 12_000
+# The first of these options that is set makes the others idle.
+_AMOUNTS = ("bandwidth", "threshold", "compression_rate")
 
 
 def encode_file(
@@ -83,10 +82,17 @@ def header_for(source: AudioProperties, codec: LaceCodecModel, options: Options)
 
 
 def settings_for(codec: LaceCodecModel, options: Options) -> dict[str, Any]:
-    """What decides the tokens and is not in the header, as JSON gives it back. A default is left out."""
-    in_header, defaults = {field.name for field in fields(Header)}, asdict(OptionFields())
-    values = {name: np.asarray(value).tolist() for name, value in asdict(options).items() if name not in in_header}
-    return {name: value for name, value in values.items() if value != defaults[name]} | {"weights": codec.digest()}
+    """What decides the tokens and is not in the header, as JSON gives it back.
+
+    That is the model, the option that sets the amount of segments, and any other that then differs from the model's.
+    """
+    values = {name: np.asarray(value).tolist() for name, value in vars(options).items()}
+    idle = {"bandwidth"} if not options.is_priced else set()  # Without a price, it stands for the rate that it chose.
+    amount = next(name for name in _AMOUNTS if values[name] is not None and name not in idle)
+    own, left_out = vars(codec.config.options()), {*_AMOUNTS, *(field.name for field in fields(Header))}
+    implied = own | {"beam_size": 1} if amount == "compression_rate" else own
+    changed = {name: value for name, value in values.items() if name not in left_out and value != implied[name]}
+    return {amount: values[amount], **changed, "weights": codec.digest()}
 
 
 def _checked(audio: AudioReader) -> Iterator[Samples]:
@@ -98,18 +104,13 @@ def _checked(audio: AudioReader) -> Iterator[Samples]:
         yield chunk
 
 
-def _block_frames(header: Header, options: Options) -> int:
-    segment_bits = bit_width(header.codebook_size) + bit_width(header.max_duration)
-    bitrate = header.frame_rate * fmean(options.rates) * header.num_quantizers * segment_bits
-    seconds = min(max(_BLOCK_SECONDS, _LEAST_BLOCK_BITS / bitrate), _LONGEST_BLOCK_SECONDS)
-    return min(max(round(seconds * header.frame_rate), 1), header.max_block_frames)
-
-
 def _encode_blocks(
     chunks: Iterable[torch.Tensor], header: Header, codec: LaceCodecModel, options: Options
 ) -> Iterator[Block]:
     """The model's windows are longer than the file's blocks, so that segments go where a whole window needs them."""
-    size, mixes = _block_frames(header, options), dict[int, Mix]()
+    bitrate = expected_bitrate(options, header.frame_rate, header.codebook_size)
+    size = min(block_frames(bitrate, header.frame_rate), header.max_block_frames)
+    mixes, memories = dict[int, Mix](), [Memory() for _ in range(header.channels)]
 
     def streams() -> Iterator[torch.Tensor]:
         for index, (audio, mix) in enumerate(to_streams(chunks, header, size)):
@@ -121,24 +122,37 @@ def _encode_blocks(
         for window in codec.audio_windows(streams()):
             frames = range(frames.stop, frames.stop + math.ceil((window.stop - window.start) / header.hop_length))
             is_coded = np.stack([mixes[each // size].is_coded for each in frames], 1)
-            yield _encode_window(window, is_coded, codec, options)
+            yield _encode_window(window, frames.start, is_coded, memories, codec, options)
 
     for index, (values, _, stop) in enumerate(cut_windows(tokens(), size, 0)):
         codes, ends = values[..., :stop].numpy()
         yield Block(index * size, codes, ends.astype(bool), mixes.pop(index).steering)
 
 
-def _encode_window(window: Window, is_coded: np.ndarray, codec: LaceCodecModel, options: Options) -> torch.Tensor:
+def _encode_window(
+    window: Window,
+    first_frame: int,
+    is_coded: np.ndarray,
+    memories: list[Memory],
+    codec: LaceCodecModel,
+    options: Options,
+) -> torch.Tensor:
     """`(2, streams, layers, frames)`: the codes and the ends of a `Block`, where `(streams, frames)` `is_coded`."""
     hop, context = codec.config.hop_length, codec.config.context_frames * codec.config.hop_length
     codes = torch.full((len(is_coded), options.num_quantizers, is_coded.shape[1]), NO_CODE)
     ends = torch.zeros_like(codes)
-    for stream, audio in enumerate(window.values):
+    for stream, (audio, memory) in enumerate(zip(window.values, memories, strict=True)):
         for first, last in runs(is_coded[stream]):
             start, stop = window.start + first * hop, min(window.start + last * hop, window.stop)
             skipped = max(start - context, 0)
             run = Window(audio[skipped : stop + context], start - skipped, stop - skipped)
-            own_codes, durations = (each.cpu() for each in codec.encode_window(run, options))
+            if first > 0:  # The decoder starts afresh after silence, so the encoder does too.
+                memory.clear()
+            own_codes, durations = (
+                each.cpu() for each in codec.encode_window(run, options, first_frame + first, memory)
+            )
             codes[stream, :, first:last] = expand(own_codes, durations)
             ends[stream, :, first:last].scatter_(1, durations.cumsum(1) - 1, 1)
+        if not is_coded[stream, -1]:
+            memory.clear()
     return torch.stack([codes, ends])

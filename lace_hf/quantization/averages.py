@@ -26,7 +26,9 @@ _MOST_REVIVED = 256
 def update_codebooks(assignments: Sequence[Assignment], decay: float) -> None:
     """Move each `EuclideanCodebook` towards its segments, over all processes. Every process must call this."""
     learners = [
-        (each.codebook, _statistics(each)) for each in assignments if isinstance(each.codebook, EuclideanCodebook)
+        (each.codebook, _statistics(each))
+        for each in assignments
+        if isinstance(each.codebook, EuclideanCodebook) and not each.codebook.is_frozen
     ]
     if learners and distributed.is_initialized():
         message = torch.cat([statistics.flatten() for _, statistics in learners])

@@ -21,6 +21,8 @@ class Codebook(nn.Module, ABC):
 
     passes_gradients: ClassVar[bool]
     """Whether `forward` has a straight-through estimator of its own. If not, one spans the whole stack."""
+    dim: int
+    """The width of its vectors."""
 
     @abstractmethod
     def scores(self, vectors: torch.Tensor) -> torch.Tensor:
@@ -42,6 +44,8 @@ class Codebook(nn.Module, ABC):
 class EuclideanCodebook(Codebook):
     """Nearest-neighbour codewords that follow a moving average of the vectors that they get (see `averages.py`).
 
+    Setting `is_frozen` stops that.
+
     Buffers:
         embed: `(size, dim)` codewords. Fresh ones are zero and dead, so the first training steps fill them.
         usage: `(size,)` moving average of each code's frames per batch. Large batches are scaled to a mean of 1.
@@ -53,6 +57,7 @@ class EuclideanCodebook(Codebook):
 
     def __init__(self, embed: torch.Tensor) -> None:
         super().__init__()
+        self.dim, self.is_frozen = embed.shape[1], False
         self.register_buffer("embed", embed)
         self.register_buffer("usage", embed.new_zeros(len(embed)))
 
@@ -76,6 +81,7 @@ class ProjectedCodebook(Codebook):
 
     def __init__(self, size: int, dim: int, narrow_dim: int) -> None:
         super().__init__()
+        self.dim = dim
         self.in_proj = nn.Linear(dim, narrow_dim)
         self.codebook = nn.Embedding(size, narrow_dim)
         self.out_proj = nn.Linear(narrow_dim, dim)

@@ -6,6 +6,9 @@ from typing import Any
 import torch
 
 from ..segmentation.durations import expand, stack_padded
+from .bandwidth import encode_within
+from .bitrate import with_bandwidth
+from .budget import Budget
 from .codebooks import EuclideanCodebook
 from .losses import straight_through
 from .options import Options
@@ -32,6 +35,8 @@ def quantize(
     latents: torch.Tensor,
     codebooks: torch.Tensor,
     padding_mask: torch.Tensor | None = None,
+    *,
+    frame_rate: float | None = None,
     **options: Any,
 ) -> QuantizerOutput:
     """Quantize with LACE, for any nearest-neighbour residual vector quantizer.
@@ -43,6 +48,7 @@ def quantize(
         latents: `(batch, frames, dim)` floats.
         codebooks: `(layers, size, dim)` floats.
         padding_mask: `(batch, frames)`, 1 for real frames and then 0 for padding.
+        frame_rate: Frames per second. Only `bandwidth` needs it.
         options: As in docs/codec.md. The defaults are `joint` at rate 0.4, with every layer.
     """
     if latents.ndim != 3 or codebooks.ndim != 3 or latents.shape[-1] != codebooks.shape[-1]:
@@ -53,6 +59,10 @@ def quantize(
     if latents.numel() == 0 or codebooks.numel() == 0:
         raise ValueError(f"Empty latents or codebooks: shapes {tuple(latents.shape)} and {tuple(codebooks.shape)}.")
     chosen = Options(num_quantizers=len(codebooks)).override(options, len(codebooks))
+    if chosen.bandwidth is not None and not (frame_rate and frame_rate > 0):
+        raise ValueError("bandwidth is in kbps, so quantize needs the latents' frame_rate too.")
+    rate, size = frame_rate or 1.0, codebooks.shape[1]
+    budget = Budget(with_bandwidth(chosen, rate, size, len(codebooks)), rate, size)
     lengths = lengths_from_mask(padding_mask, len(latents), latents.shape[1])
     items = [item[:length] for item, length in zip(latents, lengths, strict=True)]
     # A sum is non-finite if any term is, and costs a fraction of an element-wise test.
@@ -62,7 +72,7 @@ def quantize(
     quantizer = Quantizer([Stack([EuclideanCodebook(embed) for embed in codebooks.detach()])])
     tokens, quantized = [], torch.zeros_like(latents)
     for index, item in enumerate(items):
-        (own,) = split_items(quantizer.encode(item, chosen))
+        (own,) = split_items(encode_within(quantizer, item, budget))
         decoded = quantizer.decode(expand(*own))
         quantized[index, : len(item)] = straight_through(decoded, item, None if chosen.layerwise else own.durations[0])
         tokens.append(own)

@@ -3,6 +3,7 @@
 from .options import Overrides
 
 BITRATE = 8640
+MAX_DURATION = 4
 
 # The rows of Table I that have a compression model. The rates follow from its frame rates, 22.5 and 27 of 75.
 TABLE_1_ROWS: dict[str, Overrides] = {

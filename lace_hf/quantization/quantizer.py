@@ -10,7 +10,9 @@ import torch
 from ..segmentation.durations import pool, stack_padded, to_durations
 from ..segmentation.joint import best_codes
 from ..segmentation.plan import Bools, Floats, Ints
+from .beam import Beam
 from .boundaries import Boundaries
+from .budget import Budget
 from .codebooks import Codebook
 from .options import MAX_FRAMES, Options
 
@@ -69,7 +71,12 @@ class Quantizer:
 
     @torch.no_grad()
     def encode(
-        self, latents: torch.Tensor, options: Options, lengths: Ints | None = None, rates: Floats | None = None
+        self,
+        latents: torch.Tensor,
+        options: Options,
+        lengths: Ints | None = None,
+        rates: Floats | None = None,
+        budget: Budget | None = None,
     ) -> list[Layer]:
         """Segment and quantize the residual, layer after layer.
 
@@ -77,22 +84,17 @@ class Quantizer:
             latents: `(frames, dim)`, the items of a batch end to end.
             options: How to segment, and how many layers to use.
             lengths: `(batch,)` frames per item. None is one item.
-            rates: `(layers, batch)` compression rates, in place of those of the options.
+            rates: `(layers, batch)` compression rates, in place of the options' rates or threshold.
+            budget: For one item, the bits that it must fit. `bandwidth.py` passes it.
         """
         lengths = np.array([len(latents)]) if lengths is None else lengths
         if lengths.max() > MAX_FRAMES:
             raise ValueError(f"{lengths.max():,} frames are too many for one pass (the limit is {MAX_FRAMES:,}).")
-        boundaries, layers = Boundaries(lengths, options, rates), []
+        boundaries, layers = Boundaries(lengths, options, rates, budget), []
         with torch.autocast(latents.device.type, enabled=False):
             for first, stack in self.first_layers(options.num_quantizers):
-                residual = stack.project_in(latents.float()).clone()
-                for layer, codebook in enumerate(stack.codebooks, first):
-                    ends, codes = boundaries.choose(layer, residual, codebook)
-                    durations = to_durations(ends, latents.device)
-                    if codes is None:
-                        codes = best_codes(codebook.scores(pool(residual, durations)))
-                    residual -= codebook.decode(codes).repeat_interleave(durations, 0, output_size=len(latents))
-                    layers.append(Layer(codes, durations, ends))
+                search = _greedy if options.beam_size == 1 or len(stack.codebooks) == 1 else _with_beam
+                layers += search(stack.project_in(latents.float()), stack.codebooks, first, boundaries)
         return layers
 
     def decode(self, codes: torch.Tensor) -> torch.Tensor:
@@ -104,6 +106,32 @@ class Quantizer:
                 total += codebook.decode(codes[layer])
             outputs.append(stack.project_out(total))
         return sum(outputs[1:], outputs[0])
+
+
+def _greedy(vectors: torch.Tensor, codebooks: Sequence[Codebook], first: int, boundaries: Boundaries) -> list[Layer]:
+    """The paper's loop: segment the residual, quantize each segment's mean, and subtract."""
+    residual, layers = vectors.clone(), []
+    for layer, codebook in enumerate(codebooks, first):
+        ends, codes = boundaries.choose(layer, residual, codebook)
+        durations = to_durations(ends, vectors.device)
+        if codes is None:
+            codes = best_codes(codebook.scores(pool(residual, durations)))
+        residual -= codebook.decode(codes).repeat_interleave(durations, 0, output_size=len(vectors))
+        layers.append(Layer(codes, durations, ends))
+    return layers
+
+
+def _with_beam(vectors: torch.Tensor, codebooks: Sequence[Codebook], first: int, boundaries: Boundaries) -> list[Layer]:
+    """The same, but the codes are settled only after the last layer."""
+    beam, segments = Beam(vectors, boundaries.options.beam_size), []
+    for layer, codebook in enumerate(codebooks, first):
+        choices = beam.choices(codebook)
+        ends = boundaries.choose(layer, beam.best_residuals(), choices).ends
+        durations = to_durations(ends, vectors.device)
+        beam.advance(codebook, choices, durations)
+        segments.append((durations, ends))
+    rows = zip(beam.best_codes(), segments, strict=True)
+    return [Layer(codes[durations.cumsum(0) - 1], durations, ends) for codes, (durations, ends) in rows]
 
 
 def split_items(layers: Sequence[Layer], lengths: Ints | None = None) -> list[ItemTokens]:

@@ -39,3 +39,11 @@ def stack_padded(rows: list[torch.Tensor]) -> torch.Tensor:
     """Stack tensors that differ in their last axis, padding it with zeros."""
     longest = max(row.shape[-1] for row in rows)
     return torch.stack([F.pad(row, (0, longest - row.shape[-1])) for row in rows])
+
+
+def to_ends(durations: torch.Tensor) -> Bools:
+    """`(layers, segments)` durations to `(layers, frames)`, true at the last frame of each segment."""
+    stops = durations.cumsum(-1).cpu().numpy()
+    ends = np.zeros((len(stops), stops[0, -1] + 1), bool)
+    np.put_along_axis(ends, stops, True, -1)
+    return ends[:, 1:]

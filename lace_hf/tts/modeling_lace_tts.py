@@ -72,8 +72,9 @@ class LaceTTSForCausalLM(InstalledCode, LaceGenerationMixin, PreTrainedModel):  
         # After a layer's codes come two more inputs: its end token, and one for the steps before it starts.
         self.end_token = config.codec_config.codebook_size
         self.codec = LaceCodecModel(config.codec_config)
+        self.add_model_tags(config.codec_config.credit_tags())
         self.decoder = AutoModel.from_config(config.decoder_config())
-        self.codes = build_code_layers(config)
+        self.codes = build_code_layers(config, self.codec.codebooks[0].dim)
         self.embed_marks = nn.Embedding(2, width)
         self.embed_durations = nn.Embedding(self.max_duration + 1, width)
         self.duration_head = nn.Linear(width, self.max_duration)

@@ -55,6 +55,7 @@ class CodecRecipe(Recipe):
         table_row: A row of the paper's Table I, such as `"dp+lace"` or `"cosine"`. It sets the segmenter, the rate and
             `layerwise`, and uses every layer. A cosine or density model is saved with a calibrated threshold.
         config: Fields of `LaceCodecConfig`. They win over those of `model` and `table_row`.
+        freeze: Modules of the backbone that do not learn, by name, such as `encoder` or `codebooks.0`.
         losses: The weight of each term. The commitment and codebook losses are means over the layers.
         final_codebook_decay: If given, the codebooks' decay moves from the config's to this as the learning rate falls.
         matmul_precision: As for `torch.set_float32_matmul_precision`. `"medium"` multiplies in bfloat16 where that is
@@ -68,6 +69,7 @@ class CodecRecipe(Recipe):
     data: CropRecipe = field(default_factory=CropRecipe)
     draw: DrawRecipe = field(default_factory=DrawRecipe)
     discriminator: AdversaryRecipe = field(default_factory=AdversaryRecipe)
+    freeze: list[str] = field(default_factory=list)
     losses: dict[str, float] = field(default_factory=dict)
     final_codebook_decay: float | None = None
     matmul_precision: str = "highest"

@@ -15,10 +15,12 @@ from lace_hf.conversion.espnet import read_part
 from lace_hf.data.speech import hub_id_of
 from lace_hf.hub.bundled import BUNDLED_CODECS
 from lace_hf.hub.source import Source
+from lace_hf.quantization.codebooks import EuclideanCodebook
 from lace_hf.quantization.losses import Draw
 from lace_hf.quantization.options import Overrides
 from lace_hf.quantization.paper import TABLE_1_ROWS
 from lace_hf.segmentation import THRESHOLD_SEGMENTERS
+from lace_hf.utils.names import check_names
 
 from ..loop.optimizers import learning_rate
 from ..loop.trainer import Task, Validation
@@ -42,6 +44,7 @@ class CodecTask(Task):
         super().__init__()
         self.recipe, self.codec = recipe, _build_codec(recipe)
         config = self.codec.config
+        _freeze(self.codec, recipe.freeze)
         torch.set_float32_matmul_precision(recipe.matmul_precision)
         if round(recipe.data.seconds * config.sampling_rate) < _SHORTEST_CROP:
             raise ValueError(f"data.seconds must cover at least {_SHORTEST_CROP} samples.")
@@ -69,7 +72,7 @@ class CodecTask(Task):
         rates, depths = self._draw(len(batch["input_values"]))
         options = self.options.copy()
         if (price := self._draw_price()) is not None:
-            rates, options = None, {"threshold": price, "num_quantizers": self.num_layers}
+            rates, options = None, {"threshold": price, "num_quantizers": self.num_layers, "beam_size": 1}
         if not self.recipe.draw.every_layer:
             options["num_quantizers"] = int(depths.max())
         output = self.codec(batch["input_values"], draw=Draw(rates, depths), **options)
@@ -92,7 +95,8 @@ class CodecTask(Task):
         return {name: term.detach() for name, term in terms.items()} | {"loss": loss}
 
     def parameter_groups(self) -> list[list[torch.nn.Parameter]]:
-        return [list(side.parameters()) for side in (self.codec, self.adversary) if side is not None]
+        sides = [side for side in (self.codec, self.adversary) if side is not None]
+        return [[weight for weight in side.parameters() if weight.requires_grad] for side in sides]
 
     def validate(self) -> Validation:
         figures, audio = defaultdict(list), dict[str, np.ndarray]()
@@ -161,6 +165,17 @@ def _build_codec(recipe: CodecRecipe) -> LaceCodecModel:
         raise ValueError("config changes the architecture of model. To train from scratch, set model=null.")
     codec.config = config
     return codec
+
+
+def _freeze(codec: LaceCodecModel, names: list[str]) -> None:
+    modules = dict(codec.backbone.named_modules())
+    check_names(names, [name for name in modules if name and name.count(".") < 2], "module to freeze")
+    for name in names:
+        for module in modules[name].requires_grad_(False).modules():
+            if isinstance(module, EuclideanCodebook):
+                module.is_frozen = True
+    if not any(weight.requires_grad for weight in codec.parameters()):
+        raise ValueError("freeze leaves no weight to train.")
 
 
 def _build_adversary(recipe: CodecRecipe) -> Adversary:

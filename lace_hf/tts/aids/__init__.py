@@ -22,8 +22,8 @@ def build_aids(config: LaceTTSConfig) -> dict[str, Aid]:
     return {name: build(config) for field, (name, build) in AIDS.items() if getattr(config, field)}
 
 
-def build_code_layers(config: LaceTTSConfig) -> CodeLayers:
+def build_code_layers(config: LaceTTSConfig, codeword_dim: int) -> CodeLayers:
     """The paper's tables, or what `config` puts in their place."""
     codec = config.codec_config
     sizes = (codec.options().num_quantizers, codec.codebook_size, config.hidden_size)
-    return TiedCodes(*sizes, codec.latent_size) if config.tie_codewords else CodeTables(*sizes)
+    return TiedCodes(*sizes, codeword_dim) if config.tie_codewords else CodeTables(*sizes)

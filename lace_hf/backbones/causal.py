@@ -1,0 +1,140 @@
+"""Causal convolutions on `(batch, steps, channels)`, which take a signal in pieces and give what the whole would.
+
+With the channels last, each tap of a convolution is one matrix product on a view of its input, and nothing is copied
+or reordered. That is where most of the speed over `nn.Conv1d` comes from.
+"""
+
+from collections.abc import Iterable
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from .base import Memory
+
+
+class Conv(nn.Module):
+    """A convolution that sees only the past.
+
+    Args:
+        taps: The steps that an output depends on, counted at the lower of the two rates.
+        down: It takes this many steps as one. Zeros fill a last, partial group.
+        up: It gives this many steps for one, as a transposed convolution does.
+        holds_edges: Repeat the first and the last step in place of zeros.
+    """
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        taps: int,
+        *,
+        down: int = 1,
+        up: int = 1,
+        dilation: int = 1,
+        bias: bool = True,
+        holds_edges: bool = False,
+    ) -> None:
+        super().__init__()
+        self.down, self.up, self.dilation, self.holds_edges = down, up, dilation, holds_edges
+        self.weight = nn.Parameter(torch.empty(taps, down * inputs, up * outputs))
+        self.bias = nn.Parameter(torch.empty(outputs)) if bias else None
+
+    def forward(self, hidden: torch.Tensor, memory: Memory) -> torch.Tensor:
+        reach = (len(self.weight) - 1) * self.dilation
+        if reach:
+            hidden = self._after_past(hidden, reach * self.down, memory)
+        # The items lie end to end. The rows that mix two of them are dropped below.
+        rows = hidden.reshape(-1, self.weight.shape[1])
+        output = self._sum_taps(rows, len(rows) - reach)
+        if len(hidden) > 1:
+            output = F.pad(output, (0, 0, 0, reach)).unflatten(0, (len(hidden), -1))[:, : -reach or None]
+        return output.reshape(len(hidden), -1, output.shape[-1] // self.up)
+
+    def _after_past(self, hidden: torch.Tensor, steps: int, memory: Memory) -> torch.Tensor:
+        def edge(step: torch.Tensor, count: int) -> torch.Tensor:
+            return (step if self.holds_edges else torch.zeros_like(step)).expand(-1, count, -1)
+
+        parts = [memory[self] if self in memory else edge(hidden[:, :1], steps), hidden]
+        if missing := -hidden.shape[1] % self.down:
+            parts.append(edge(hidden[:, -1:], missing))
+        hidden = torch.cat(parts, 1)
+        memory[self] = hidden[:, -steps:].clone()
+        return hidden
+
+    def _sum_taps(self, rows: torch.Tensor, count: int) -> torch.Tensor:
+        views, weights = [rows[tap * self.dilation :][:count] for tap in range(len(self.weight))], self.weight
+        if rows.shape[1] == 1:  # Products over one channel are too thin to be fast.
+            views, weights = [torch.cat(views, 1)], weights.transpose(0, 1)
+        first = (views[0], weights[0])
+        output = torch.mm(*first) if self.bias is None else torch.addmm(self.bias.repeat(self.up), *first)
+        for view, weight in zip(views[1:], weights[1:], strict=True):
+            # Autocast does not reach an operation in place.
+            output.addmm_(view.to(output.dtype), weight.to(output.dtype))
+        return output
+
+
+class DepthwiseUpsample(nn.Module):
+    """A transposed convolution of each channel alone, which gives `up` steps for each step and the one before."""
+
+    def __init__(self, channels: int, up: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(2, up, channels))
+
+    def forward(self, hidden: torch.Tensor, memory: Memory) -> torch.Tensor:
+        earlier = torch.cat([memory.get(self, torch.zeros_like(hidden[:, :1])), hidden[:, :-1]], 1)
+        memory[self] = hidden[:, -1:].clone()
+        return (earlier[:, :, None] * self.weight[0] + hidden[:, :, None] * self.weight[1]).flatten(1, 2)
+
+
+def elu(hidden: torch.Tensor) -> torch.Tensor:
+    """The exponential linear unit."""
+    if hidden.requires_grad or not hidden.is_cpu or hidden.dtype != torch.float32:
+        return F.elu(hidden)
+    # On a CPU these four passes take half the time of torch's one, which calls `expm1`.
+    return hidden.clamp(max=0).exp_().sub_(1).clamp_(min=hidden)
+
+
+class Elu(nn.Module):
+    """`elu` as a layer of a `Chain`."""
+
+    def forward(self, hidden: torch.Tensor, memory: Memory) -> torch.Tensor:
+        return elu(hidden)
+
+
+class Chain(nn.ModuleList):
+    """Causal layers in a row.
+
+    Args:
+        piece: The most input steps to take at once. Short pieces stay in the processor's cache, and long ones make
+            better use of large weights.
+    """
+
+    def __init__(self, layers: Iterable[nn.Module], piece: int | None = None) -> None:
+        super().__init__(layers)
+        self.piece = piece
+
+    def forward(self, hidden: torch.Tensor, memory: Memory) -> torch.Tensor:
+        if self.piece is None or torch.compiler.is_compiling() or hidden.shape[1] <= self.piece:
+            return self._whole(hidden, memory)
+        return torch.cat([self._whole(part, memory) for part in hidden.split(self.piece, 1)], 1)
+
+    def _whole(self, hidden: torch.Tensor, memory: Memory) -> torch.Tensor:
+        for layer in self:
+            hidden = layer(hidden, memory)
+        return hidden
+
+
+class ForCache(Chain):
+    """A chain whose pieces are sized for a CPU's cache. On a GPU, or with gradients to keep, they would only cost."""
+
+    def forward(self, hidden: torch.Tensor, memory: Memory) -> torch.Tensor:
+        in_pieces = hidden.is_cpu and not hidden.requires_grad
+        return super().forward(hidden, memory) if in_pieces else self._whole(hidden, memory)
+
+
+class Residual(Chain):
+    """Adds its layers' output to their input."""
+
+    def forward(self, hidden: torch.Tensor, memory: Memory) -> torch.Tensor:
+        return hidden + super().forward(hidden, memory)

@@ -1,0 +1,91 @@
+"""A beam search over a stack's codes, through merged layers too.
+
+Each frame keeps several candidates: the residuals of different choices of codes so far. A code is worth to a frame what
+it gains the candidate that suits it best, and segments are chosen on those worths. A segment of several frames gives
+all their candidates its one code. In a segment of one frame, the candidates branch and the best go on.
+"""
+
+from typing import NamedTuple
+
+import torch
+
+from ..segmentation.durations import pool
+from ..segmentation.joint import best_codes
+from .codebooks import Codebook
+
+# Candidates are scored this many at a time, so that their scores stay in the cache.
+_ROWS = 256
+
+
+class Choices(NamedTuple):
+    """What one layer offers a beam. It stands in for the codebook before a segmenter.
+
+    Attributes:
+        worths: `(frames, size)`: minus half the least squared error that each code leaves any candidate.
+        parents, codes: `(frames, beam)`: the best pairs of a candidate and a code, the best first.
+    """
+
+    worths: torch.Tensor
+    parents: torch.Tensor
+    codes: torch.Tensor
+
+    def scores(self, vectors: torch.Tensor) -> torch.Tensor:
+        return self.worths
+
+    def gains(self, vectors: torch.Tensor) -> None:
+        return None
+
+
+class Beam:
+    """The candidates for `(frames, dim)` vectors, at most `size` for each frame."""
+
+    def __init__(self, vectors: torch.Tensor, size: int) -> None:
+        self.size, self.residuals = size, vectors[:, None]
+        self.codes = vectors.new_zeros(len(vectors), 1, 0, dtype=torch.long)
+        self._frames = torch.arange(len(vectors), device=vectors.device)
+
+    def choices(self, codebook: Codebook) -> Choices:
+        """Score the next layer's codes."""
+        frames = max(_ROWS // self.residuals.shape[1], 1) if self.residuals.is_cpu else 16 * _ROWS // self.size
+        parts = [_choices(part, codebook, self.size) for part in self.residuals.split(frames)]
+        return Choices(*map(torch.cat, zip(*parts, strict=True)))
+
+    def advance(self, codebook: Codebook, choices: Choices, durations: torch.Tensor) -> None:
+        """Take the layer, with segments of these `(segments,)` durations."""
+        shared, is_merged = (
+            each.repeat_interleave(durations, output_size=len(self._frames))[:, None]
+            for each in (best_codes(pool(choices.worths, durations)), durations > 1)
+        )
+        # While the beam is still filling, a merged frame repeats its candidates.
+        kept = torch.arange(choices.codes.shape[1], device=shared.device) % self.residuals.shape[1]
+        parents = self._frames[:, None], torch.where(is_merged, kept, choices.parents)
+        codes = torch.where(is_merged, shared, choices.codes)
+        self.residuals = self.residuals[parents] - codebook.decode(codes)
+        self.codes = torch.cat([self.codes[parents], codes[..., None]], -1)
+
+    def best_residuals(self) -> torch.Tensor:
+        """`(frames, dim)`, of each frame's best candidate."""
+        return self.residuals[self._best()]
+
+    def best_codes(self) -> torch.Tensor:
+        """`(layers, frames)`, of each frame's best candidate."""
+        return self.codes[self._best()].T
+
+    def _best(self) -> tuple[torch.Tensor, torch.Tensor]:
+        return self._frames, torch.linalg.vector_norm(self.residuals, dim=-1).argmin(1)
+
+
+def _choices(residuals: torch.Tensor, codebook: Codebook, size: int) -> Choices:
+    """For `(frames, candidates, dim)` residuals."""
+    rows = residuals.flatten(0, 1)
+    gains = codebook.scores(rows) if (own := codebook.gains(rows)) is None else own
+    errors = residuals.square().sum(-1)
+    # A repeated candidate would fill the beam with copies of its branches.
+    is_repeat = (errors[:, :, None] == errors[:, None]).tril(-1).any(-1)
+    merits = gains.unflatten(0, errors.shape).sub_(errors.masked_fill(is_repeat, torch.inf)[..., None] / 2)
+    worths = merits.amax(1)
+    # The best pairs can only have the best codes, and searching those alone is several times faster.
+    shortlist = worths.topk(min(size, worths.shape[1])).indices
+    pairs = merits.gather(2, shortlist[:, None].expand(-1, errors.shape[1], -1)).flatten(1)
+    best = pairs.topk(min(size, pairs.shape[1])).indices
+    return Choices(worths, best // shortlist.shape[1], shortlist.gather(1, best % shortlist.shape[1]))
