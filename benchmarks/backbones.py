@@ -3,6 +3,7 @@
 import argparse
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +38,7 @@ def plain_steps(model: Any, audio: torch.Tensor) -> tuple[Callable[[], Any], Cal
     if isinstance(model, lace_hf.LaceCodecModel):
         return lambda: model.encode(audio, compression_rate=1, num_quantizers=32), lambda each: model.decode(**each)
     if isinstance(model, EncodecModel):
-        return lambda: model.encode(audio, bandwidth=24.0), lambda each: model.decode(each.audio_codes, [None])
+        return lambda: model.encode(audio, bandwidth=24.0), lambda each: model.decode(*each[:2])
     return lambda: model.encode(audio), lambda each: model.decode(audio_codes=each.audio_codes)
 
 
@@ -46,11 +47,10 @@ def speed(name: str, seconds: float, threads: int, device: str, rounds: int) -> 
     torch.set_num_threads(threads)
     theirs, audio = MODELS[name]().eval(), speech(seconds).to(device)
     ours = lace_hf.LaceCodecModel.from_backbone(theirs).to(device)
-    matrix, contenders = torch.randn(_MATRIX, _MATRIX, device=device), {}
+    matrix, contenders = torch.randn(_MATRIX, _MATRIX, device=device), dict[str, Callable[[], object]]()
     for side, model in {"theirs": theirs.to(device), "ours": ours}.items():
         encode, decode = plain_steps(model, audio)
-        tokens = encode()
-        contenders |= {f"{side} encode": encode, f"{side} decode": lambda run=decode, each=tokens: run(each)}
+        contenders |= {f"{side} encode": encode, f"{side} decode": partial(decode, encode())}
     # The counter misses products that add in place, unless it is told of them.
     in_place = {torch.ops.aten.addmm_: lambda _, rows, weight, **more: 2 * rows[0] * weight[0] * weight[1]}
     with FlopCounterMode(display=False, custom_mapping=in_place) as counter:

@@ -55,7 +55,8 @@ def errors(codec: lace_hf.LaceCodecModel, sound: Sound, **options: Any) -> Error
     tokens = codec.encode(torch.from_numpy(sound.samples)[None, None], **options)
     pair = (sound.samples, codec.decode(**tokens).audio_values[0, 0].numpy())
     before, after = (abs(np.fft.rfft(each * np.hanning(RATE), _STEPS_PER_HZ * RATE)) ** 2 for each in pair)
-    edges = [0, *(round(_STEPS_PER_HZ * (low + high) / 2) for low, high in itertools.pairwise(sound.hertz)), None]
+    middles = (round(_STEPS_PER_HZ * (low + high) / 2) for low, high in itertools.pairwise(sound.hertz))
+    edges = [0, *middles, len(before)]
     levels, pitches = [0.0], [0.0]
     for hertz, band in zip(sound.hertz, map(slice, edges, edges[1:]), strict=False):
         levels.append(10 * np.log10(after[band].sum() / before[band].sum()))

@@ -56,7 +56,7 @@ def stereo(data: str, model: str) -> str:
                 mix = pesq(Pair(found.mean(0), np.stack(channels).mean(0), rate)).total
                 before, after = (np.corrcoef(each[0], each[-1])[0, 1] for each in (channels, found))
                 figures[name, way].append([size / SECONDS / 125, abs(after - before), mix, np.mean(scores)])
-    rows = ([*key, *(f"{mean:.2f}" for mean in np.mean(values, 0))] for key, values in figures.items())
+    rows = ([*key, *(f"{mean:.2f}" for mean in np.array(values).mean(0))] for key, values in figures.items())
     return markdown_table(["image", "coded", "kbps", "error in correlation", "PESQ, mixed", "PESQ, each side"], rows)
 
 

@@ -63,7 +63,8 @@ class Conv(nn.Module):
         return hidden
 
     def _sum_taps(self, rows: torch.Tensor, count: int) -> torch.Tensor:
-        views, weights = [rows[tap * self.dilation :][:count] for tap in range(len(self.weight))], self.weight
+        weights: torch.Tensor = self.weight
+        views = [rows[tap * self.dilation :][:count] for tap in range(len(weights))]
         if rows.shape[1] == 1:  # Products over one channel are too thin to be fast.
             views, weights = [torch.cat(views, 1)], weights.transpose(0, 1)
         first = (views[0], weights[0])

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 from transformers.utils import ModelOutput
 
 from ..quantization.functional import QuantizerOutput
+from ..quantization.options import Options
 from ..quantization.quantizer import ItemTokens
 from ..segmentation.durations import align, expand, stack_padded
 
@@ -26,6 +27,9 @@ class LaceTokens(ModelOutput):
     audio_codes: torch.Tensor
     durations: torch.Tensor = None  # type: ignore[assignment]
     audio_lengths: torch.Tensor = None  # type: ignore[assignment]
+
+    if TYPE_CHECKING:
+        options: Options | None = None
 
 
 Tokens = TypeVar("Tokens", LaceTokens, QuantizerOutput)

@@ -22,6 +22,6 @@ def block_frames(bitrate: float, frame_rate: float) -> int:
 def token_bytes(ends: Ends, codebook_size: int, max_duration: int, layerwise: bool) -> int:
     """The bytes of codes and durations in a block that has these `(streams, layers, frames)` segment ends."""
     durations = sized(pack_ends(ends if layerwise else ends[:, :1], max_duration))
-    codes = np.count_nonzero(ends[..., :-1]) + ends[..., 0].size
+    codes = int(np.count_nonzero(ends[..., :-1])) + ends[..., 0].size
     # The first byte of the durations' length is there without any, so it counts as framing.
     return len(durations) - 1 + packed_size(codes, bit_width(codebook_size))

@@ -41,6 +41,7 @@ def _priced_rates(quantizer: Quantizer, latents: torch.Tensor, budget: Budget) -
     The trials are greedy, so a beam runs only once, at the rates that they find.
     """
     allowed, trials = max(budget.allowed(len(latents)), 1), []
+    tolerance = max(_TOLERANCE * allowed, budget.segment_bits)
     # The logs of the nearest prices that spent too much and too little, with their excesses.
     cheap: tuple[float, float] | None = None
     dear: tuple[float, float] | None = None
@@ -49,7 +50,7 @@ def _priced_rates(quantizer: Quantizer, latents: torch.Tensor, budget: Budget) -
         options = replace(budget.options, threshold=math.exp(log_price), beam_size=1)
         ends = np.stack([layer.ends for layer in quantizer.encode(latents, options)])
         trials.append((excess := budget.excess(ends), ends.mean(1, keepdims=True)))
-        if abs(excess) <= max(_TOLERANCE * allowed, budget.segment_bits) or (excess < 0 and ends.all()):
+        if abs(excess) <= tolerance or (excess < 0 and ends.all()):
             break
         cheap, dear = ((log_price, excess), dear) if excess > 0 else (cheap, (log_price, excess))
         if cheap and dear:
@@ -59,4 +60,8 @@ def _priced_rates(quantizer: Quantizer, latents: torch.Tensor, budget: Budget) -
         else:
             step = math.log(budget.spent(ends) / allowed) / _ELASTICITY * 2**trial
             log_price += min(max(step, -_LONGEST_STEP), _LONGEST_STEP)
-    return min(trials, key=lambda each: abs(each[0]))[1]
+    excess, rates = min(trials, key=lambda each: abs(each[0]))
+    if excess < -tolerance and (room := budget.excess(np.ones_like(ends)) - excess) > 0:
+        # Even free segments went unused, which a codebook that does not pick the nearest codeword can cause.
+        return rates + (1 - rates) * min(-excess / room, 1)
+    return rates

@@ -22,7 +22,8 @@ class Boundaries:
         self, lengths: Ints, options: Options, rates: Floats | None = None, budget: Budget | None = None
     ) -> None:
         self.lengths, self.options, self.budget = lengths, options, budget
-        self.rates, self.threshold = (options.rates, options.threshold) if rates is None else (rates, None)
+        self.rates = options.rates if rates is None else rates
+        self.threshold = options.threshold if rates is None else None
         self.anywhere: Bools = np.ones(lengths.sum(), dtype=bool)
         self.anchors: Bools = ~self.anywhere
         self.chosen: list[Bools] = []
