@@ -36,7 +36,7 @@ _LEVEL_REACH = 0.41
 # the full depth of the harmonics, which the contrast gives back.
 _HIGH_BAND = (3000.0, 500.0)
 _PREDICTED_BAND = (2200.0, 400.0)
-_CONTRAST = 0.25
+_CONTRAST = 0.1
 _NOISINESS_WEIGHT = 0.03
 
 
