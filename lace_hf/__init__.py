@@ -14,9 +14,10 @@ from transformers import (
 from .codec.calibration import calibrate_threshold
 from .codec.configuration_lace_codec import LaceCodecConfig
 from .codec.feature_extraction_lace import LaceFeatureExtractor
+from .codec.flat import flatten_tokens, unflatten_tokens
 from .codec.loading import load_codec
 from .codec.modeling_lace_codec import LaceCodecModel
-from .codec.tokens import LaceTokens, expand_codes, union_align
+from .codec.tokens import LaceTokens, expand_codes, from_codes, union_align
 from .files import decode_file, describe_file, encode_file
 from .hub.bundled import MINI_CODEC, MINI_TTS, MINI_VOICES, SMALL_CODEC
 from .quantization.functional import quantize
@@ -64,9 +65,12 @@ __all__ = [
     "describe_file",
     "encode_file",
     "expand_codes",
+    "flatten_tokens",
+    "from_codes",
     "load_codec",
     "load_tts",
     "quantize",
     "speak",
+    "unflatten_tokens",
     "union_align",
 ]

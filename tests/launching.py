@@ -39,15 +39,20 @@ def from_scratch(backbone="spectral"):
 def train_here(recipe, *overrides):
     """Run the script that suits a recipe in `CONFIGS`, on the CPU and without the cost of a new interpreter."""
     script = "training.train_tts" if "tts" in (CONFIGS / recipe).name else "training.train_codec"
-    with pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch, fresh_accelerator():
         patch.setattr("sys.argv", [script, str(CONFIGS / recipe), *overrides])
         patch.setenv("ACCELERATE_USE_CPU", "true")
-        # Accelerate keeps one precision and one device for the life of a process.
+        runpy.run_module(script, run_name="__main__")
+
+
+@contextmanager
+def fresh_accelerator():
+    """Accelerate keeps one precision and one device for the life of a process."""
+    AcceleratorState._reset_state(reset_partial_state=True)
+    try:
+        yield
+    finally:
         AcceleratorState._reset_state(reset_partial_state=True)
-        try:
-            runpy.run_module(script, run_name="__main__")
-        finally:
-            AcceleratorState._reset_state(reset_partial_state=True)
 
 
 class Machine:

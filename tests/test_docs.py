@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import soundfile
 
 from hub_cards import publish
 from lace_hf.cli.main import parse, run
@@ -14,7 +15,8 @@ from training.codec.recipe import CodecRecipe
 from training.loop.recipe import read_recipe
 from training.tts.task import TTSRecipe
 
-from .helpers import ROOT
+from .helpers import ROOT, speech
+from .launching import fresh_accelerator
 
 RECIPES = {"training/train_codec.py": CodecRecipe, "training/train_tts.py": TTSRecipe}
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), *(ROOT / "hub_cards/cards").glob("*.md")]
@@ -31,7 +33,13 @@ def with_blocks(language):
 @with_blocks("python")
 def test_python_snippets(page, wav, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    exec("\n".join(blocks(page, "python")), {})
+    if page.name == "language-models.md":  # Its Python goes on from its command.
+        Path("recordings").mkdir()
+        soundfile.write("recordings/long.wav", speech(10 * 24_000), 24_000)
+        run(shlex.split(blocks(page, "sh")[0])[1:])
+        capsys.readouterr()
+    with fresh_accelerator():
+        exec("\n".join(blocks(page, "python")), {})
     assert capsys.readouterr().out
 
 

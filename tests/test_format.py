@@ -117,7 +117,7 @@ def test_the_bytes_are_those_of_the_specification():
         bits, ends = "".join(f"{code:010b}" for code in codes), ends_as_specified(BLOCKS[index].ends[:1], 4)
         return bytes([len(ends)]) + ends + int(bits + "0" * (-len(bits) % 8), 2).to_bytes(-(-len(bits) // 8))
 
-    numbers = bytes.fromhex("02 c0bb01 02 c0bb01 c002 8008 02 04 01 00")
+    numbers = bytes.fromhex("02 c0bb01 02 c0bb01 c002 8008 02 04 01 00 00")
     start = framed(b"H", numbers + bytes.fromhex(HEADER.fingerprint) + b"\x09lace-mini\0\2\0\1")
     start += framed(b"T", b"\5title\2\xc3\xa9")
     expected = b"".join(

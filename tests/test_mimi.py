@@ -13,6 +13,7 @@ from soxr import resample
 from transformers import AutoModel, MimiConfig, MimiModel
 
 import lace_hf
+from benchmarks.live import through
 from hub_cards import publish
 from lace_hf import LaceCodecModel
 from lace_hf.backbones.causal import Chain
@@ -179,6 +180,14 @@ class TestKyutaisWeights:
             sizes.append(len(packed.getvalue()))
         assert 0.9 * sizes[1] < sizes[0] <= sizes[1]
         assert scores[0] > scores[1] > 1.8
+
+    def test_live_at_80_ms_they_give_the_codes_and_the_audio_of_the_whole(self, mimi):
+        clip = speech(11 * 24_000 + 77)
+        live, whole = through(mimi, clip, 0.08, compression_rate=1), mimi(clip[None, None], compression_rate=1)
+        codes = torch.cat([tokens.audio_codes for tokens in live.chunks], -1)
+        assert (codes == whole.audio_codes).all(1).float().mean() >= 0.99
+        expected = whole.audio_values if codes.equal(whole.audio_codes) else mimi.decode(**lace_hf.from_codes(codes))[0]
+        np.testing.assert_allclose(live.audio, expected[0, 0, : len(clip)], atol=1e-4)
 
     def test_the_semantic_codes_stay_those_of_plain_mimi(self, mimi):
         (latents,) = mimi.latent_windows(speech(48_000)[None, None])

@@ -49,6 +49,7 @@ _SEEK_MARGIN = 2**15
 _SAMPLING_RATES = range(1_000, 768_001)
 _MOST_CHANNELS = 64
 _LONGEST_JUMP_SECONDS = 0.05
+_WITHOUT_STUDY = {"probesize": "32", "max_probe_packets": "1"}
 
 
 class NoAudioStreamError(ValueError):
@@ -200,18 +201,20 @@ class AudioReader:
 
 
 @contextmanager
-def open_audio(source: AudioSource) -> Iterator[AudioReader]:
-    """Open a recording. Nothing else is opened: a playlist or a link to a URL is an error."""
+def open_audio(source: AudioSource, is_live: bool = False) -> Iterator[AudioReader]:
+    """Open a recording. Nothing else is opened: a playlist or a link to a URL is an error.
+
+    With `is_live`, FFmpeg does not read seconds ahead in a pipe to study it.
+    """
     place, name = source, None
     if isinstance(source, Mapping):
         place, name = source["path"] if source["bytes"] is None else io.BytesIO(source["bytes"]), source["path"]
     with open_input(place, name) as stream, errors_logged(), interrupts_kept():  # type: ignore[arg-type]
         leftovers = Leftovers(stream)
+        options = {"protocol_whitelist": "none"} | (_WITHOUT_STUDY if is_live and not stream.seekable() else {})
         with av.logging.Capture() as logs:
             try:
-                container = av.open(
-                    GuardedInput(stream), "r", options={"protocol_whitelist": "none"}, metadata_errors="replace"
-                )
+                container = av.open(GuardedInput(stream), "r", options=options, metadata_errors="replace")
             except av.FFmpegError as error:
                 reason = first_error(logs) or error.strerror
                 raise ValueError(f"Cannot read {stream.label} as audio: {reason}.") from error

@@ -41,6 +41,8 @@ class Backbone(nn.Module, ABC):
     codebooks: nn.ModuleList
     loss_weights: dict[str, float]
     """The terms of the model's `loss`, by their names in its output."""
+    has_gradients: ClassVar[bool] = True
+    """Whether they pass through `decode`."""
     has_texture: ClassVar[bool] = False
     """Whether it overrides `decode_textured`, so that the config may set `texture`."""
 

@@ -46,10 +46,10 @@ class Conv(nn.Module):
             hidden = self._after_past(hidden, reach * self.down, memory)
         # The items lie end to end. The rows that mix two of them are dropped below.
         rows = hidden.reshape(-1, self.weight.shape[1])
-        output = self._sum_taps(rows, len(rows) - reach)
-        if len(hidden) > 1:
-            output = F.pad(output, (0, 0, 0, reach)).unflatten(0, (len(hidden), -1))[:, : -reach or None]
-        return output.reshape(len(hidden), -1, output.shape[-1] // self.up)
+        output = self._sum_taps(rows, rows.shape[0] - reach)
+        if (batch := hidden.shape[0]) > 1:
+            output = F.pad(output, (0, 0, 0, reach)).unflatten(0, (batch, -1))[:, : -reach or None]
+        return output.reshape(batch, -1, output.shape[-1] // self.up)
 
     def _after_past(self, hidden: torch.Tensor, steps: int, memory: Memory) -> torch.Tensor:
         def edge(step: torch.Tensor, count: int) -> torch.Tensor:
@@ -64,7 +64,7 @@ class Conv(nn.Module):
 
     def _sum_taps(self, rows: torch.Tensor, count: int) -> torch.Tensor:
         weights: torch.Tensor = self.weight
-        views = [rows[tap * self.dilation :][:count] for tap in range(len(weights))]
+        views = [rows.narrow(0, tap * self.dilation, count) for tap in range(len(weights))]
         if rows.shape[1] == 1:  # Products over one channel are too thin to be fast.
             views, weights = [torch.cat(views, 1)], weights.transpose(0, 1)
         first = (views[0], weights[0])
@@ -83,14 +83,14 @@ class DepthwiseUpsample(nn.Module):
         self.weight = nn.Parameter(torch.empty(2, up, channels))
 
     def forward(self, hidden: torch.Tensor, memory: Memory) -> torch.Tensor:
-        earlier = torch.cat([memory.get(self, torch.zeros_like(hidden[:, :1])), hidden[:, :-1]], 1)
+        earlier = torch.cat([memory.get(self, torch.zeros_like(hidden[:, :1])), hidden], 1)[:, :-1]
         memory[self] = hidden[:, -1:].clone()
         return (earlier[:, :, None] * self.weight[0] + hidden[:, :, None] * self.weight[1]).flatten(1, 2)
 
 
 def elu(hidden: torch.Tensor) -> torch.Tensor:
     """The exponential linear unit."""
-    if hidden.requires_grad or not hidden.is_cpu or hidden.dtype != torch.float32:
+    if hidden.requires_grad or not hidden.is_cpu or hidden.dtype != torch.float32 or torch.compiler.is_compiling():
         return F.elu(hidden)
     # On a CPU these four passes take half the time of torch's one, which calls `expm1`.
     return hidden.clamp(max=0).exp_().sub_(1).clamp_(min=hidden)

@@ -57,6 +57,7 @@ class SpectralBackbone(Backbone):
         envelope_weight: The weight in the loss of the mel bands' errors in decibels.
     """
 
+    has_gradients = False
     has_texture = True
 
     def __init__(

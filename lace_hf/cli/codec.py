@@ -15,6 +15,7 @@ from ..audio import OUTPUT_FORMATS, AudioWriter, open_audio
 from ..codec.loading import load_codec, load_named_codec
 from ..codec.modeling_lace_codec import LaceCodecModel
 from ..files import decode_file, decoding, describe_file, encode_file
+from ..files.encoding import plan_encoding
 from ..files.provenance import decoding_mark, read_header, why_decode_again, why_encode_again
 from ..files.timeline import MAX_EXPANSION, Request
 from ..format import Header
@@ -33,6 +34,8 @@ def encode(parser: ArgumentParser) -> Action:
     parser.add_argument("output", help="the .lace file, a folder, or - for standard output")
     hint = f"a folder or a Hub id (default: {DEFAULT_CODEC}, or the model of the output folder's files)"
     parser.add_argument("--model", help=hint)
+    hint = "code live: pass on each chunk of this length as soon as its audio has come"
+    parser.add_argument("--chunk-seconds", type=float, metavar="S", help=hint)
     add_force(parser)
     add_device(parser)
     add_codec_options(parser)
@@ -43,13 +46,13 @@ def encode(parser: ArgumentParser) -> Action:
         recorded = _recorded_codec(job.paths.values()) if job and not arguments.model else None
         codec = (recorded or load_codec(arguments.model or DEFAULT_CODEC)).to(arguments.device)
         options = codec_options(arguments)
-        chosen = codec.config.options(**options)
+        plan = plan_encoding(codec, arguments.chunk_seconds, options)
 
         def convert(source: PathOrFile, target: PathOrFile) -> None:
-            encode_file(source, target, codec, arguments.force, **options)
+            encode_file(source, target, codec, arguments.force, chunk_seconds=arguments.chunk_seconds, **options)
 
         def why_again(source: Path, target: Path) -> str | None:
-            return why_encode_again(target, source, codec, chosen)
+            return why_encode_again(target, source, codec, *plan)
 
         if job:
             print(job.run(convert, why_again, arguments.force, model_files(arguments)))

@@ -28,7 +28,9 @@ def tokenize(parser: ArgumentParser) -> Action:
     parser.add_argument("data", help="a folder of audio, or LibriTTS as a folder or a Hub id")
     parser.add_argument("folder", type=Path, help="a new folder, or that of an interrupted run")
     parser.add_argument("--split", help="of LibriTTS (default: the paper's three training subsets)")
-    parser.add_argument("--align", action=BooleanOptionalAction, default=True, help="union-align the layers")
+    parser.add_argument("--align", action=BooleanOptionalAction, help="union-align the layers (default: unless --flat)")
+    hint = "store one sequence of ids for a language model too. The defaults are then the model's own, not aligned"
+    parser.add_argument("--flat", action="store_true", help=hint)
     parser.add_argument("--clips-per-file", type=int, default=500, metavar="N", help="(default: %(default)s)")
     hint = "code N clips of like length together: faster on a GPU, but not exact (default: %(default)s)"
     parser.add_argument("--batch-size", type=int, default=1, metavar="N", help=hint)
@@ -45,15 +47,17 @@ def tokenize(parser: ArgumentParser) -> Action:
             codec = load_codec(arguments.model or DEFAULT_CODEC).to(arguments.device)
         else:
             codec = load_named_codec(name, str(arguments.folder)).to(arguments.device)
-        options = _with_tts_defaults(codec_options(arguments), codec.config)
-        job = (arguments.data, arguments.folder, codec, arguments.split, arguments.align, arguments.clips_per_file)
-        report = write_tokens(*job, arguments.batch_size, **options)
+        options = codec_options(arguments)
+        options = options if arguments.flat else _with_tts_defaults(options, codec.config)
+        align = not arguments.flat if arguments.align is None else arguments.align
+        job = (arguments.data, arguments.folder, codec, arguments.split, align, arguments.clips_per_file)
+        report = write_tokens(*job, arguments.batch_size, arguments.flat, **options)
         state.destroy_process_group()
         if not state.is_main_process:
             return
         for name, reason in report.unreadable:
             _warn(f"clip {name} is left out. {reason}")
-        if report.without_text:
+        if report.without_text and not arguments.flat:
             _warn(
                 f"{report.without_text:,} clips have no text, which TTS needs: see text_normalized in docs/training.md."
             )

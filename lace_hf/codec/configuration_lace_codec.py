@@ -6,6 +6,7 @@ import os
 from dataclasses import asdict, fields, replace
 from typing import Any
 
+import torch
 from huggingface_hub.dataclasses import strict
 from transformers import PreTrainedConfig
 
@@ -128,6 +129,13 @@ class LaceCodecConfig(InstalledCode, PreTrainedConfig, OptionFields):
         if self.frame_rate * self.num_codebooks * bit_width(self.codebook_size) < 2 * paper.BITRATE:
             return {"compression_rate": 0.5}
         return dict(self.options_for_bitrate(paper.BITRATE))
+
+    def check_codes(self, codes: torch.Tensor) -> None:
+        """Raise a `ValueError` unless this model has these `(layers, frames)` codes."""
+        if len(codes) > self.num_codebooks:
+            raise ValueError(f"The tokens have {len(codes)} layers, but this model has {self.num_codebooks}.")
+        if codes.min() < 0 or codes.max() >= self.codebook_size:
+            raise ValueError(f"audio_codes must be from 0 to {self.codebook_size - 1}.")
 
     def credit_tags(self) -> list[str]:
         """For the bare card that `push_to_hub` writes: the published model behind the weights, and its licence."""

@@ -28,7 +28,9 @@ class LaceFeatureExtractor(InstalledCode, SequenceFeatureExtractor):
         raw_audio: ArrayLike | torch.Tensor | Sequence[ArrayLike | torch.Tensor],
         sampling_rate: int | None = None,
         return_tensors: str | TensorType | None = None,
-        padding: bool | str = True,
+        padding: bool | str | None = True,
+        truncation: bool | None = False,
+        max_length: int | None = None,
     ) -> BatchFeature:
         """Make a batch.
 
@@ -36,23 +38,31 @@ class LaceFeatureExtractor(InstalledCode, SequenceFeatureExtractor):
             raw_audio: One clip or a list of clips. A clip is `(samples,)` floats, with full scale at 1.
             sampling_rate: The clips' samples per second. It must be given, and be the model's.
             return_tensors: `"pt"` for torch tensors. The default is NumPy arrays.
-            padding: `True` or `"longest"`, as for other feature extractors. Clips are always padded to the longest.
+            padding: `True` or `"longest"` pads to the longest clip, and `"max_length"` at least to `max_length`.
+            truncation: Whether to cut clips to `max_length`.
+            max_length: In samples.
 
         Returns:
             `input_values`, float32 `(batch, 1, samples)`, and `padding_mask`, `(batch, samples)` with 0 for padding.
         """
         if sampling_rate is None:
-            raise ValueError(f"Pass the audio's sampling_rate. This model takes {self.sampling_rate} Hz.")
+            raise ValueError(
+                f"Pass the audio's sampling_rate. This model takes {self.sampling_rate} Hz, so if that is the audio's, "
+                f'write extractor(raw_audio=audio, sampling_rate={self.sampling_rate}, return_tensors="pt").'
+            )
         if sampling_rate != self.sampling_rate:
             raise ValueError(
                 f"The audio's sampling rate is {sampling_rate} Hz but this model takes {self.sampling_rate} Hz. "
                 f"Resample it first, for example with soxr.resample(audio, {sampling_rate}, {self.sampling_rate})."
             )
-        if padding not in (True, "longest"):
-            raise ValueError(f"Clips are always padded to the longest, so padding={padding!r} is not supported.")
+        _check_lengths(padding, truncation, max_length)
 
         clips = [_mono_clip(clip, index) for index, clip in enumerate(_as_batch(raw_audio))]
-        input_values = np.zeros((len(clips), 1, max(map(len, clips))), dtype=np.float32)
+        clips = [clip[:max_length] for clip in clips] if truncation else clips
+        if padding in (False, "do_not_pad") and len(set(map(len, clips))) > 1:
+            raise ValueError("Clips of different lengths make no batch without padding. Write padding=True.")
+        width = max(*map(len, clips), max_length or 0 if padding == "max_length" else 0)
+        input_values = np.zeros((len(clips), 1, width), dtype=np.float32)
         padding_mask = np.zeros_like(input_values[:, 0], dtype=np.int32)
         for index, clip in enumerate(clips):
             input_values[index, 0, : len(clip)] = clip
@@ -62,6 +72,16 @@ class LaceFeatureExtractor(InstalledCode, SequenceFeatureExtractor):
     def to_dict(self) -> dict[str, Any]:
         """The fields that are saved, with the `auto_map` that `AutoFeatureExtractor` looks for."""
         return {**super().to_dict(), "auto_map": auto_map({"AutoFeatureExtractor": type(self).__name__})}
+
+
+def _check_lengths(padding: bool | str | None, truncation: bool | None, max_length: int | None) -> None:
+    if padding not in (True, False, None, "longest", "max_length", "do_not_pad"):
+        raise ValueError(f'padding must be True, False, "longest" or "max_length", not {padding!r}.')
+    if not truncation and padding != "max_length":
+        if max_length is not None:
+            raise ValueError('max_length does nothing alone. Add truncation=True, or padding="max_length".')
+    elif not isinstance(max_length, int | np.integer) or max_length < 1:
+        raise ValueError(f"Give a max_length of 1 or more samples, as in max_length=24_000, not {max_length!r}.")
 
 
 def _as_batch(raw_audio: Any) -> Sequence[Any]:

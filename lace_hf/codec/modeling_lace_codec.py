@@ -1,18 +1,19 @@
 """The codec model."""
 
 import os
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from contextlib import nullcontext
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
 from torch import nn
+from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel, initialization
+from transformers.utils import ModelOutput
 
-from ..backbones import BACKBONES, CausalBackbone, Memory
+from ..backbones import BACKBONES
 from ..conversion import convert
-from ..format.contents import NO_CODE
 from ..hub.auto_map import InstalledCode
 from ..hub.bundled import BUNDLED_CODECS
 from ..hub.origin import origin_of
@@ -21,7 +22,6 @@ from ..hub.source import Source
 from ..quantization.averages import update_codebooks
 from ..quantization.bandwidth import encode_within
 from ..quantization.bitrate import count_bits
-from ..quantization.budget import Budget
 from ..quantization.codebooks import Codebook, EuclideanCodebook
 from ..quantization.losses import LOSS_NAMES, Draw, replay
 from ..quantization.options import MAX_FRAMES, OPTION_NAMES, Options, Overrides
@@ -31,10 +31,14 @@ from ..utils.names import check_names
 from .clips import pad_to_frames, split_clips
 from .configuration_lace_codec import LaceCodecConfig
 from .fingerprint import first_fingerprint
+from .hints import refuse_foreign
 from .identity import CodecIdentity
+from .live import CHUNK_SECONDS, LiveDecoder, LiveEncoder, chunk_frames
 from .outputs import LaceCodecOutput, LaceDecoderOutput
 from .tokens import LaceTokens, check_tokens, concatenate, to_batch
-from .windows import Window, cut_windows, fade_ends, join_windows, runs
+from .windowed import WindowDecoder, Windowed, finite
+
+Output = TypeVar("Output", bound=ModelOutput)
 
 
 class LaceCodecModel(InstalledCode, CodecIdentity, PreTrainedModel):
@@ -112,6 +116,7 @@ class LaceCodecModel(InstalledCode, CodecIdentity, PreTrainedModel):
         padding_mask: torch.Tensor | None = None,
         *,
         batched: bool = False,
+        return_dict: bool | None = True,
         **options: Any,
     ) -> LaceTokens:
         """Turn audio into tokens. Each clip is coded alone, so its tokens do not depend on the batch.
@@ -121,26 +126,28 @@ class LaceCodecModel(InstalledCode, CodecIdentity, PreTrainedModel):
             padding_mask: `(batch, samples)`, 1 for real samples and then 0 for padding.
             batched: Code the clips that fit one window together, which is faster on a GPU. A clip's tokens then depend
                 on its batch, as the padding reaches its last frames and sums round otherwise.
+            return_dict: False gives a tuple, as elsewhere in transformers.
             options: Any of the config's options, for this call. docs/codec.md lists them.
         """
-        chosen, clips = self.config.options(**options), self._clips(input_values, padding_mask)
+        chosen, clips = self._options(options), self._clips(input_values, padding_mask)
         items = dict[int, ItemTokens]()
         if batched and (short := self._in_one_window([self._frames(clip) for clip in clips])):
             items.update(zip(short, self._encode_together([clips[index] for index in short], chosen), strict=True))
         for index in set(range(len(clips))) - items.keys():
             items[index] = concatenate([split_items(layers)[0] for _, layers in self._quantized(clips[index], chosen)])
-        tokens = to_batch([items[index] for index in range(len(clips))], list(map(len, clips)))
-        tokens.options = chosen
-        return tokens
+        tokens = to_batch([items[index] for index in range(len(clips))], list(map(len, clips)), chosen)
+        return _returned(tokens, return_dict)
 
     @torch.no_grad()
     def decode(
         self,
-        audio_codes: torch.Tensor,
-        durations: torch.Tensor,
+        audio_codes: torch.Tensor | None = None,
+        durations: torch.Tensor | None = None,
         audio_lengths: torch.Tensor | None = None,
         *,
         batched: bool = False,
+        return_dict: bool | None = True,
+        **foreign: Any,
     ) -> LaceDecoderOutput:
         """Turn tokens into audio.
 
@@ -148,31 +155,34 @@ class LaceCodecModel(InstalledCode, CodecIdentity, PreTrainedModel):
             audio_codes: `(batch, layers, segments)` integers. The first layers alone decode too, more coarsely.
             durations: `(batch, layers, segments)` in frames. A duration of 0 is padding.
             audio_lengths: `(batch,)` in samples. Without it, each item is a whole number of frames.
-            batched: As for `encode`. An item's audio then depends on its batch.
+            batched, return_dict: As for `encode`. In a batch, an item's audio depends on the others.
+            foreign: Keywords of other codecs, which get an error that says what to write.
         """
-        check_tokens(audio_codes, durations)
-        hop, frames = self.config.hop_length, durations[:, 0].sum(-1).cpu()
+        refuse_foreign(foreign)
+        check_names(foreign, ["audio_codes", "durations", "audio_lengths", "batched", "return_dict"], "keyword")
+        items = self._frame_codes(audio_codes, durations)
+        hop, frames = self.config.hop_length, torch.tensor([codes.shape[-1] for codes in items])
         lengths = frames * hop if audio_lengths is None else torch.as_tensor(audio_lengths).cpu()
         if lengths.is_floating_point() or not torch.equal(-(-lengths.long() // hop), frames):
             raise ValueError(
                 f"audio_lengths {lengths.tolist()} do not fit durations of {frames.tolist()} frames of {hop} samples."
             )
-        if ((audio_codes < 0) & (durations > 0)).any():
-            raise ValueError(f"audio_codes must be from 0 to {self.config.codebook_size - 1}.")
-        items = [expand(codes.long(), steps.long()) for codes, steps in zip(audio_codes, durations, strict=True)]
         audio = dict[int, torch.Tensor]()
         if batched and (short := self._in_one_window(frames.tolist())):
             audio.update(zip(short, self._decode_together([items[index] for index in short]), strict=True))
         for index in set(range(len(items))) - audio.keys():
-            audio[index] = torch.cat(list(self.decode_windows([items[index][None]])), -1)[0]
+            decoder = WindowDecoder(self.windowed())
+            audio[index] = torch.cat(list(map(decoder.decode, decoder.cutter.cut([items[index][None]]))), -1)[0]
         clips = [audio[index][None, :length] for index, length in enumerate(lengths.tolist())]
-        return LaceDecoderOutput(audio_values=stack_padded(clips), audio_lengths=lengths.to(self.device))
+        return _returned(LaceDecoderOutput(stack_padded(clips), lengths.to(self.device)), return_dict)
 
     def forward(
         self,
         input_values: torch.Tensor,
         padding_mask: torch.Tensor | None = None,
         draw: Draw | None = None,
+        *,
+        return_dict: bool | None = True,
         **options: Any,
     ) -> LaceCodecOutput:
         """Encode and decode, with losses. The arguments are those of `encode`.
@@ -181,14 +191,47 @@ class LaceCodecModel(InstalledCode, CodecIdentity, PreTrainedModel):
         as one, with gradients, and `draw` may set rates and depths per item. Moving-average codebooks learn from the
         batch, unless gradients are turned off.
         """
-        chosen, clips = self.config.options(**options), self._clips(input_values, padding_mask)
+        chosen, clips = self._options(options), self._clips(input_values, padding_mask)
         if draw is not None and not self.training:
             raise ValueError("draw is for training mode. Call model.train(), or pass options in its place.")
         outputs = self._train(clips, chosen, draw or Draw()) if self.training else self._evaluate(clips, chosen)
         outputs["loss"] = sum(weight * outputs[name] for name, weight in self.backbone.loss_weights.items())
         output = LaceCodecOutput(**outputs)
         output.options = chosen
-        return output
+        return _returned(output, return_dict)
+
+    @torch.no_grad()
+    def encode_latents(self, input_values: torch.Tensor, padding_mask: torch.Tensor | None = None) -> torch.Tensor:
+        """What `encode` would quantize: `(batch, frames, latent_size)`, with zeros after each item."""
+        clips = self._clips(input_values, padding_mask)
+        return pad_sequence([torch.cat(list(self.windowed().clip_latents(clip))) for clip in clips], batch_first=True)
+
+    def dequantize(self, tokens: LaceTokens) -> torch.Tensor:
+        """What the decoder gets for these tokens: `(batch, frames, latent_size)`, with zeros after each item."""
+        items = self._frame_codes(getattr(tokens, "audio_codes", tokens), getattr(tokens, "durations", None))
+        return pad_sequence(list(map(self.windowed().dequantize, items)), batch_first=True)
+
+    def decode_latents(self, latents: torch.Tensor) -> torch.Tensor:
+        """`(batch, frames, latent_size)` to `(batch, 1, frames * hop_length)` audio. Every frame counts, padding too.
+
+        It has gradients, except on the spectral backbone. For Mimi and DAC, `torch.export` takes it with a free length.
+        """
+        width = self.config.latent_size
+        if not isinstance(latents, torch.Tensor) or latents.ndim != 3 or latents.shape[2] != width:
+            found = tuple(latents.shape) if isinstance(latents, torch.Tensor) else type(latents).__name__
+            raise ValueError(f"latents must be (batch, frames, {width}), not {found}. Those of DacModel need `.mT`.")
+        if not torch.compiler.is_compiling() and not (latents.numel() and latents.isfinite().all()):
+            raise ValueError("The latents are empty, or hold NaN or infinite values.")
+        with nullcontext() if self.backbone.has_gradients else torch.no_grad():
+            return self.windowed().decode_latents(latents.to(self.device))[:, None]
+
+    def live_encoder(self, chunk_seconds: float = CHUNK_SECONDS, **options: Any) -> LiveEncoder:
+        """An encoder for one stream of audio, whose segments end at each chunk's edge. It takes `encode`'s options."""
+        return LiveEncoder(self.windowed(chunk_frames(chunk_seconds, self.config)), self._options(options))
+
+    def live_decoder(self) -> LiveDecoder:
+        """A decoder for one stream of tokens, in chunks of any length."""
+        return LiveDecoder(self.windowed(self.config.window_frames or MAX_FRAMES))
 
     def bitrate(self, tokens: LaceTokens, **options: Any) -> float:
         """The bitrate of a batch in bits per second, by the paper's count.
@@ -203,7 +246,7 @@ class LaceCodecModel(InstalledCode, CodecIdentity, PreTrainedModel):
         if options.get("bandwidth") is not None:
             made_with = self.config.options(**options)
         if made_with and made_with.bandwidth is not None and made_with.is_priced:
-            bits: float = sum(self._budget(made_with).spent(to_ends(item)) for item in durations)
+            bits: float = sum(self.windowed().budget(made_with).spent(to_ends(item)) for item in durations)
             return bits * self.config.frame_rate / sum(frames)
         known: Overrides = (
             vars(made_with)
@@ -229,56 +272,29 @@ class LaceCodecModel(InstalledCode, CodecIdentity, PreTrainedModel):
     ) -> list[torch.Tensor]:
         """What `encode` would quantize: `(frames, latent_size)` for each window of each clip."""
         clips = self._clips(input_values, padding_mask)
-        return [latents for clip in clips for latents in self._clip_latents(clip)]
+        return [latents for clip in clips for latents in self.windowed().clip_latents(clip)]
 
-    def audio_windows(self, chunks: Iterable[torch.Tensor]) -> Iterator[Window]:
-        """Recut audio that arrives in chunks, with samples as their last axis, into this model's windows."""
-        return self._windows(chunks, self.config.hop_length)
+    def windowed(self, chunk_frames: int = 0) -> Windowed:
+        """The backbone in the config's windows, or in live chunks of this many frames."""
+        return Windowed(self.backbone, self.config, chunk_frames)
 
-    @torch.no_grad()
-    def encode_window(self, window: Window, options: Options, first_frame: int, memory: Memory) -> ItemTokens:
-        """The tokens of the window of `(samples,)` audio that starts at `first_frame`. Its signal has one `memory`."""
-        latents = self._window_latents(window, memory)
-        return split_items(encode_within(self.quantizer, latents, self._budget(options, first_frame)))[0]
+    def _options(self, overrides: Overrides) -> Options:
+        refuse_foreign(overrides)
+        if (depth := overrides.pop("n_quantizers", None)) is not None:  # DAC's name for it.
+            if overrides.get("num_quantizers") not in (None, depth):
+                raise ValueError("n_quantizers is another name for num_quantizers. Give only one of them.")
+            overrides["num_quantizers"] = depth
+        return self.config.options(**overrides)
 
-    @property
-    def lead_frames(self) -> int:
-        """The frames before a stretch that `decode_windows` needs, to give it as it is in the whole."""
-        return self.backbone.memory_frames if isinstance(self.backbone, CausalBackbone) else self.config.context_frames
-
-    @torch.no_grad()
-    def decode_windows(
-        self, chunks: Iterable[torch.Tensor], lead: int = 0, first_frame: int = 0
-    ) -> Iterator[torch.Tensor]:
-        """Decode codes that arrive as `(channels, layers, frames)` chunks. Each window yields `(channels, samples)`.
-
-        The first `lead` frames, at most `lead_frames`, are only context and yield no audio. Texture is
-        tied to the position in the audio, so `first_frame` says where the first chunk starts, its lead included.
-        Frames of `NO_CODE` are silent.
-        """
-        hop, is_causal = self.config.hop_length, isinstance(self.backbone, CausalBackbone)
-        memories = defaultdict[int, Memory](dict)
-
-        def decoded(position: int) -> Iterator[Window]:
-            for values, start, stop in self._windows(chunks, 1, lead):
-                # A causal decoder takes each frame once. It has a frame of context only to see where silence begins.
-                span = range(start if memories else 0, stop) if is_causal else range(values.shape[-1])
-                channels = [
-                    self._decode_runs(codes, span, position - start, memories[n]) for n, codes in enumerate(values)
-                ]
-                yield Window(torch.stack(channels), start * hop, stop * hop)
-                position += stop - start
-
-        yield from join_windows(decoded(first_frame + lead), fade=hop)
-
-    def _windows(self, chunks: Iterable[torch.Tensor], per_frame: int, lead: int = 0) -> Iterator[Window]:
-        size = self.config.window_frames
-        context = 1 if isinstance(self.backbone, CausalBackbone) else self.config.context_frames
-        for window in cut_windows(chunks, (size or MAX_FRAMES + 1) * per_frame, context * per_frame, lead):
-            if window.stop - window.start > MAX_FRAMES * per_frame:
-                limit = MAX_FRAMES / self.config.frame_rate
-                raise ValueError(f"One pass takes at most {limit:.0f} s of audio. Set the config's window_seconds.")
-            yield window
+    def _frame_codes(self, audio_codes: Any, durations: Any) -> list[torch.Tensor]:
+        """Each item's `(layers, frames)` codes."""
+        if isinstance(audio_codes, torch.Tensor) and audio_codes.is_floating_point() and durations is None:
+            raise ValueError("These are latents, not codes. Write codec.decode_latents(latents).")
+        check_tokens(audio_codes, durations)
+        items = [expand(codes.long(), steps.long()) for codes, steps in zip(audio_codes, durations, strict=True)]
+        for codes in items:
+            self.config.check_codes(codes)
+        return items
 
     def _in_one_window(self, frames: list[int]) -> list[int]:
         """The numbers of the items, of these lengths, that need no more than one window."""
@@ -290,71 +306,23 @@ class LaceCodecModel(InstalledCode, CodecIdentity, PreTrainedModel):
     def _frames(self, clip: torch.Tensor) -> int:
         return -(-len(clip) // self.config.hop_length)
 
-    def _latents(self, clips: list[torch.Tensor]) -> torch.Tensor:
-        """`(batch, frames, latent_size)` for `(samples,)` clips, in one pass."""
-        audio = pad_to_frames(clips, self.config.hop_length).to(self.device)
-        return _finite(self.backbone.encode(audio), audio)
-
-    def _window_latents(self, window: Window, memory: Memory) -> torch.Tensor:
-        if isinstance(self.backbone, CausalBackbone):
-            audio = window.values[None, window.start : window.stop].to(self.device)
-            return _finite(self.backbone.encode_next(audio, memory), audio)[0]
-        hop = self.config.hop_length
-        return self._latents([window.values])[0, window.start // hop : -(-window.stop // hop)]
-
-    def _clip_latents(self, clip: torch.Tensor) -> Iterator[torch.Tensor]:
-        memory: Memory = {}
-        return (self._window_latents(window, memory) for window in self.audio_windows([clip]))
-
-    def _budget(self, options: Options, first_frame: int = 0) -> Budget:
-        config = self.config
-        return Budget(options, config.frame_rate, config.codebook_size, first_frame, config.window_frames)
-
     def _quantized(self, clip: torch.Tensor, options: Options) -> Iterator[tuple[torch.Tensor, list[Layer]]]:
         """Each window's latents, and what the quantizer makes of them."""
-        for index, latents in enumerate(self._clip_latents(clip)):
-            budget = self._budget(options, index * (self.config.window_frames or 0))
-            yield latents, encode_within(self.quantizer, latents, budget)
+        windowed = self.windowed()
+        for index, latents in enumerate(windowed.clip_latents(clip)):
+            yield latents, windowed.quantize(latents, options, index * (windowed.size or 0))
 
     def _encode_together(self, clips: list[torch.Tensor], options: Options) -> list[ItemTokens]:
-        frames = np.array([self._frames(clip) for clip in clips])
-        packed = torch.cat([item[:count] for item, count in zip(self._latents(clips), frames, strict=True)])
-        return split_items(encode_within(self.quantizer, packed, self._budget(options), frames), frames)
-
-    def _decode_runs(self, codes: torch.Tensor, span: range, first_frame: int, memory: Memory) -> torch.Tensor:
-        """Samples for `(layers, frames)` codes, to the end of `span`. Each run between `NO_CODE`s fades in and out."""
-        hop, audio = self.config.hop_length, torch.zeros(span.stop * self.config.hop_length, device=self.device)
-        for run_start, run_stop in runs((codes[0] != NO_CODE).cpu().numpy()):
-            start, stop = max(run_start, span.start), min(run_stop, span.stop)
-            if start >= stop:
-                continue
-            begins, ends = 0 < run_start == start, stop == run_stop < codes.shape[-1]
-            if begins:
-                memory.clear()
-            latents = self._dequantize(codes[:, start:stop])[None]
-            if isinstance(self.backbone, CausalBackbone):
-                run = self.backbone.decode_next(latents, memory)
-            else:
-                run = self.backbone.decode_textured(latents, self.config.texture, first_frame + start).float()
-            audio[start * hop : stop * hop] = fade_ends(run[0], hop // 2 * begins, hop // 2 * ends)
-        return audio
+        audio, frames = pad_to_frames(clips, self.config.hop_length), np.array([self._frames(clip) for clip in clips])
+        latents = finite(self.backbone.encode(audio), audio)
+        packed = torch.cat([item[:count] for item, count in zip(latents, frames, strict=True)])
+        return split_items(encode_within(self.quantizer, packed, self.windowed().budget(options), frames), frames)
 
     def _decode_together(self, items: list[torch.Tensor]) -> torch.Tensor:
         """`(batch, samples)` for `(layers, frames)` codes, in one pass. A shorter item holds its last frame."""
-        longest = max(codes.shape[-1] for codes in items)
+        windowed, longest = self.windowed(), max(codes.shape[-1] for codes in items)
         held = (torch.cat([codes, codes[:, -1:].expand(-1, longest - codes.shape[-1])], -1) for codes in items)
-        return self.backbone.decode_textured(
-            torch.stack(list(map(self._dequantize, held))), self.config.texture, 0
-        ).float()
-
-    def _dequantize(self, codes: torch.Tensor) -> torch.Tensor:
-        """`(frames, latent_size)` for `(layers, frames)` codes."""
-        config = self.config
-        if len(codes) > config.num_codebooks:
-            raise ValueError(f"The tokens have {len(codes)} layers, but this model has {config.num_codebooks}.")
-        if codes.max() >= config.codebook_size:
-            raise ValueError(f"audio_codes must be from 0 to {config.codebook_size - 1}.")
-        return self.quantizer.decode(codes.to(self.device))
+        return windowed.decode_latents(torch.stack(list(map(windowed.dequantize, held))))
 
     @torch.no_grad()
     def _evaluate(self, clips: list[torch.Tensor], options: Options) -> dict[str, Any]:
@@ -365,7 +333,7 @@ class LaceCodecModel(InstalledCode, CodecIdentity, PreTrainedModel):
                 losses += len(latents) * replay(self.quantizer, latents, layers, options.layerwise).losses
                 windows += split_items(layers)
             items.append(concatenate(windows))
-        tokens, hop = to_batch(items, list(map(len, clips))), self.config.hop_length
+        tokens, hop = to_batch(items, list(map(len, clips)), options), self.config.hop_length
         decoded = self.decode(**tokens).audio_values
         distortion = self.backbone.distortion(pad_to_frames(list(decoded[:, 0]), hop), pad_to_frames(clips, hop))
         return {
@@ -385,7 +353,7 @@ class LaceCodecModel(InstalledCode, CodecIdentity, PreTrainedModel):
 
         packed = latents[real]
         if draw.rates is None:
-            layers = encode_within(self.quantizer, packed.detach(), self._budget(options), frames)
+            layers = encode_within(self.quantizer, packed.detach(), self.windowed().budget(options), frames)
         else:
             layers = self.quantizer.encode(packed, options, frames, draw.rates)
         quantized = replay(self.quantizer, packed, layers, options.layerwise, depths)
@@ -393,7 +361,7 @@ class LaceCodecModel(InstalledCode, CodecIdentity, PreTrainedModel):
             update_codebooks(quantized.assignments, self.config.codebook_decay)
         # The padding keeps the encoder's own latents, so the decoder sees the silence that the loss expects there.
         decoded, distortion = self.backbone.reconstruct(latents.index_put(real, quantized.latents), audio)
-        tokens = to_batch(split_items(layers, frames), list(map(len, clips)))
+        tokens = to_batch(split_items(layers, frames), list(map(len, clips)), options)
         samples = torch.arange(max(map(len, clips)), device=self.device)
         return {
             **tokens,
@@ -404,7 +372,5 @@ class LaceCodecModel(InstalledCode, CodecIdentity, PreTrainedModel):
         }
 
 
-def _finite(latents: torch.Tensor, audio: torch.Tensor) -> torch.Tensor:
-    if not latents.isfinite().all():
-        raise ValueError(f"The encoder overflowed on audio that peaks at {audio.abs().max():g}; full scale is 1.")
-    return latents
+def _returned(output: Output, return_dict: bool | None) -> Output:
+    return cast(Output, output.to_tuple()) if return_dict is False else output

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 from transformers.utils import ModelOutput
 
+from .hints import ExplainsForeignNames
+
 
 @dataclass
 class LaceDecoderOutput(ModelOutput):
@@ -20,7 +22,7 @@ class LaceDecoderOutput(ModelOutput):
 
 
 @dataclass
-class LaceCodecOutput(ModelOutput):
+class LaceCodecOutput(ExplainsForeignNames, ModelOutput):
     """The output of `LaceCodecModel.forward`. The losses are scalars.
 
     Attributes:

@@ -11,10 +11,11 @@ from ..quantization.functional import QuantizerOutput
 from ..quantization.options import Options
 from ..quantization.quantizer import ItemTokens
 from ..segmentation.durations import align, expand, stack_padded
+from .hints import DECODE_LINE, ExplainsForeignNames
 
 
 @dataclass
-class LaceTokens(ModelOutput):
+class LaceTokens(ExplainsForeignNames, ModelOutput):
     """The output of `LaceCodecModel.encode`, and the keyword arguments of `decode`.
 
     Attributes:
@@ -31,8 +32,29 @@ class LaceTokens(ModelOutput):
     if TYPE_CHECKING:
         options: Options | None = None
 
+    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "LaceTokens":
+        """The same tokens on another device."""
+        moved = LaceTokens(**{name: each.to(device=device, non_blocking=non_blocking) for name, each in self.items()})
+        moved.options = getattr(self, "options", None)
+        return moved
+
 
 Tokens = TypeVar("Tokens", LaceTokens, QuantizerOutput)
+
+
+def from_codes(audio_codes: torch.Tensor) -> LaceTokens:
+    """Plain `(batch, layers, frames)` codes, such as the backbone's own model gives, as tokens of one frame each."""
+    codes = torch.as_tensor(audio_codes)
+    if codes.ndim != 3:
+        hint = {
+            2: " For one item, write from_codes(audio_codes[None]).",
+            4: " For EnCodec's, write from_codes(audio_codes[0]).",
+        }
+        raise ValueError(
+            f"audio_codes must be (batch, layers, frames), not {tuple(codes.shape)}.{hint.get(codes.ndim, '')}"
+        )
+    check_tokens(codes, durations := torch.ones_like(codes, dtype=torch.long))
+    return LaceTokens(codes.long(), durations)
 
 
 def expand_codes(tokens: LaceTokens | QuantizerOutput) -> torch.Tensor:
@@ -57,20 +79,22 @@ def concatenate(pieces: Sequence[ItemTokens]) -> ItemTokens:
     return ItemTokens(*(stack_padded(list(rows[is_real].split(counts))) for rows in (codes, durations)))
 
 
-def to_batch(items: Sequence[ItemTokens], audio_lengths: list[int]) -> LaceTokens:
+def to_batch(items: Sequence[ItemTokens], audio_lengths: list[int], options: Options) -> LaceTokens:
     """The tokens of items that have these numbers of samples, padded into one batch."""
     codes, durations = (stack_padded(list(rows)) for rows in zip(*items, strict=True))
-    return LaceTokens(codes, durations, torch.tensor(audio_lengths, device=codes.device))
+    tokens = LaceTokens(codes, durations, torch.tensor(audio_lengths, device=codes.device))
+    tokens.options = options
+    return tokens
 
 
 def check_tokens(audio_codes: torch.Tensor, durations: torch.Tensor) -> None:
     """Raise a `ValueError` unless these are the codes and durations of a batch."""
     if not isinstance(audio_codes, torch.Tensor) or not isinstance(durations, torch.Tensor):
-        raise ValueError("audio_codes and durations are both required, as torch tensors.")
+        raise ValueError(f"audio_codes and durations are both required, as torch tensors. Write {DECODE_LINE}.")
     if audio_codes.ndim != 3 or audio_codes.shape != durations.shape or audio_codes.numel() == 0:
         raise ValueError(
             "audio_codes and durations must both have shape (batch, layers, segments) and not be empty, "
-            f"not {tuple(audio_codes.shape)} and {tuple(durations.shape)}."
+            f"not {tuple(audio_codes.shape)} and {tuple(durations.shape)}. Write {DECODE_LINE}."
         )
     if audio_codes.is_floating_point() or durations.is_floating_point():
         raise ValueError("audio_codes and durations must be integers.")

@@ -1,6 +1,7 @@
 """Long signals as a stream of windows, in bounded memory. Time is the last axis throughout."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -16,43 +17,67 @@ class Window(NamedTuple):
     stop: int
 
 
-def cut_windows(chunks: Iterable[torch.Tensor], size: int, context: int, lead: int = 0) -> Iterator[Window]:
-    """Recut a signal that arrives in chunks of any length into windows of `size`, with `context` on both sides.
+@dataclass
+class Cutter:
+    """Recuts a signal that arrives in chunks of any length into windows, with context `before` and `after` each.
 
-    The first `lead` steps, at most `context`, are context alone.
+    Attributes:
+        size: The length of a window.
+        is_eager: Give a shorter window rather than wait for a whole one.
+        start: Where the next window starts in what is held. At first, that many steps are context alone.
     """
-    held, start = None, lead
-    for chunk in chunks:
-        held = chunk if held is None else torch.cat([held, chunk], -1)
-        while held.shape[-1] >= start + size + context:
-            yield Window(held[..., : start + size + context], start, start + size)
-            held, start = _advance(held, start + size, context)
-    while held is not None and start < held.shape[-1]:
-        stop = min(start + size, held.shape[-1])
-        yield Window(held, start, stop)
-        held, start = _advance(held, stop, context)
+
+    size: int
+    before: int
+    after: int
+    is_eager: bool = False
+    start: int = 0
+    held: torch.Tensor | None = None
+
+    def push(self, chunk: torch.Tensor) -> Iterator[Window]:
+        """Yield the windows that this chunk completes."""
+        self.held = chunk if self.held is None else torch.cat([self.held, chunk], -1)
+        return self._cut(1 if self.is_eager else self.size, self.after)
+
+    def flush(self) -> Iterator[Window]:
+        """Yield the rest, once the signal has ended."""
+        return self._cut(1, 0)
+
+    def cut(self, chunks: Iterable[torch.Tensor]) -> Iterator[Window]:
+        """Yield all the windows of a signal."""
+        for chunk in chunks:
+            yield from self.push(chunk)
+        yield from self.flush()
+
+    def _cut(self, least: int, after: int) -> Iterator[Window]:
+        while self.held is not None and (ready := self.held.shape[-1] - self.start - after) >= least:
+            stop = self.start + min(ready, self.size)
+            window, dropped = Window(self.held[..., : stop + self.after], self.start, stop), max(stop - self.before, 0)
+            self.held, self.start = self.held[..., dropped:], stop - dropped
+            yield window
 
 
-def _advance(held: torch.Tensor, start: int, context: int) -> tuple[torch.Tensor, int]:
-    dropped = max(start - context, 0)
-    return held[..., dropped:], start - dropped
-
-
-def join_windows(windows: Iterable[Window], fade: int) -> Iterator[torch.Tensor]:
-    """Drop the context, but fade from each window's right context into the next window, over up to `fade` steps.
+@dataclass
+class Joiner:
+    """Drops the context, but fades from each window's right context into the next window, over up to `fade` steps.
 
     A decoder with memory, or one that rebuilds phase, gives a different waveform in each window. A hard cut between
     two of them would click.
     """
-    tail = None
-    for values, start, stop in windows:
+
+    fade: int
+    tail: torch.Tensor | None = None
+
+    def join(self, window: Window) -> torch.Tensor:
+        """The next stretch of the signal."""
+        values, start, stop = window
         body = values[..., start:stop]
-        if tail is not None:
-            length = min(tail.shape[-1], body.shape[-1])
+        if self.tail is not None:
+            length = min(self.tail.shape[-1], body.shape[-1])
             ramp = torch.linspace(0, 1, length + 2, device=body.device, dtype=body.dtype)[1:-1]
-            body = torch.cat([tail[..., :length].lerp(body[..., :length], ramp), body[..., length:]], -1)
-        tail = values[..., stop : stop + fade]
-        yield body
+            body = torch.cat([self.tail[..., :length].lerp(body[..., :length], ramp), body[..., length:]], -1)
+        self.tail = values[..., stop : stop + self.fade]
+        return body
 
 
 def runs(mask: NDArray[np.bool_]) -> list[list[int]]:

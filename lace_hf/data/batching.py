@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ..audio import AudioSource, read_mono
+from ..codec.flat import flatten_tokens
 from ..codec.modeling_lace_codec import LaceCodecModel
 from ..codec.tokens import union_align
 from ..quantization.options import Overrides
@@ -28,6 +29,7 @@ class ClipCoder:
     options: Overrides
     align: bool
     batch_size: int
+    flat: bool = False
 
     def code(self, sources: Iterable[AudioSource]) -> Results:
         """Code all that can be read."""
@@ -59,8 +61,10 @@ class ClipCoder:
         tokens = self.codec.encode(audio[:, None], mask, batched=len(clips) > 1, **self.options)
         tokens = union_align(tokens) if self.align else tokens
         codes, durations = tokens.audio_codes.int().cpu().numpy(), tokens.durations.byte().cpu().numpy()
+        ids = flatten_tokens(tokens, self.codec.config.codebook_size) if self.flat else None
         return [
             {
+                **({"input_ids": ids[index].int().cpu().numpy()} if ids else {}),
                 "audio_codes": list(codes[index, :, :width]),
                 "durations": list(durations[index, :, :width]),
                 "num_segments": width,

@@ -58,6 +58,7 @@ def write_tokens(
     align: bool = True,
     clips_per_file: int = 500,
     batch_size: int = 1,
+    flat: bool = False,
     **options: Any,
 ) -> Report:
     """Tokenize speech into `folder`. Run again after an interruption, it keeps the files that are done.
@@ -73,6 +74,7 @@ def write_tokens(
         clips_per_file: A file is the unit of work and of memory.
         batch_size: Above 1, up to this many clips of like length in a file are coded together. That is faster on a GPU,
             but a clip's tokens then depend on its batch.
+        flat: Whether to store `flatten_tokens` of each clip too, as `input_ids`.
         options: As for `LaceCodecModel.encode`.
     """
     for name, count in [("clips_per_file", clips_per_file), ("batch_size", batch_size)]:
@@ -91,6 +93,7 @@ def write_tokens(
         "fingerprint": codec.fingerprint(),
         "options": asdict(chosen),
         "aligned": align,
+        "vocab_size": chosen.max_duration * codec.config.codebook_size if flat else None,
         # Not the size, so that a run that ran out of memory can go on with smaller batches.
         "batched": batch_size > 1,
         "data": {"hub_id": hub_id_of(source), "split": split, "clips": len(speech), "crc32": _checksum(speech)},
@@ -112,7 +115,7 @@ def write_tokens(
     total = sum(map(len, own.values()))
     with tqdm(desc=label, total=total, unit="clip", delay=2, disable=not state.is_main_process) as progress:
         for path, span in own.items():
-            _write_file(path, speech.select(span), ClipCoder(codec, options, align, batch_size), progress)
+            _write_file(path, speech.select(span), ClipCoder(codec, options, align, batch_size, flat), progress)
     state.wait_for_everyone()
     return _report(paths, source)
 
@@ -180,7 +183,7 @@ def _read_record(folder: Path) -> dict[str, Any]:
     if record.get("version") != VERSION:
         raise ValueError(f"{folder} has format version {record.get('version')}, which needs a newer lace-hf.")
     # What came after the record was written had its default.
-    return {"batched": False} | record | {"options": asdict(OptionFields()) | record["options"]}
+    return {"batched": False, "vocab_size": None} | record | {"options": asdict(OptionFields()) | record["options"]}
 
 
 def _claim(folder: Path, record: dict[str, Any], codec: LaceCodecModel, source: str | os.PathLike[str]) -> None:
@@ -193,6 +196,7 @@ def _claim(folder: Path, record: dict[str, Any], codec: LaceCodecModel, source: 
             how = "in batches. Give a --batch-size above 1" if before["batched"] else "clip by clip. Drop --batch-size"
             raise FileExistsError(f"{folder} was coded {how}, or choose another folder.")
         if changed:
+            changed = ["flat ids" if key == "vocab_size" else key for key in changed]
             raise FileExistsError(f"{folder} holds tokens that differ in {', '.join(changed)}. Choose another folder.")
     elif folder.exists() and any(not path.name.startswith(PARTIAL_PREFIX) for path in folder.iterdir()):
         raise FileExistsError(f"{folder} is not empty and holds no tokens. Choose another folder.")
@@ -219,7 +223,8 @@ def _write_file(path: Path, clips: datasets.Dataset, coder: ClipCoder, progress:
             unreadable.append((clip["id"], result.replace(where, "")))
         else:
             rows.append({"id": clip["id"], "speaker_id": clip["speaker_id"], "text": clip["text_normalized"], **result})
-    schema = _SCHEMA.with_metadata({_UNREADABLE: json.dumps(unreadable), _AUDIO: _audio_checksum(clips, unreadable)})
+    schema = _SCHEMA.append(pa.field("input_ids", pa.list_(pa.int32()))) if coder.flat else _SCHEMA
+    schema = schema.with_metadata({_UNREADABLE: json.dumps(unreadable), _AUDIO: _audio_checksum(clips, unreadable)})
     sources = [clip["audio"]["path"] for clip in clips if clip["audio"]["bytes"] is None]
     with atomic_file(path, True, sources) as partial, pq.ParquetWriter(partial, schema) as writer:
         # `datasets` cannot read a group of no rows.

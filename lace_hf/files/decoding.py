@@ -11,6 +11,7 @@ import torch
 from ..audio import AudioProperties, AudioWriter, Samples, resample_stream
 from ..codec.loading import load_named_codec
 from ..codec.modeling_lace_codec import LaceCodecModel
+from ..codec.windowed import WindowDecoder
 from ..format import Header, LaceReader
 from ..utils.atomic import open_output
 from ..utils.streams import Input, PathOrFile, is_path, name_of, open_input
@@ -116,7 +117,7 @@ def _decode_samples(timeline: Timeline, codec: LaceCodecModel) -> Iterator[Sampl
     header = timeline.header
     rates = model_rate, rate = header.model_sampling_rate, header.sampling_rate
     # The windows must lie where they do when the whole file is decoded.
-    window = codec.config.window_frames or timeline.frames.stop
+    window = codec.windowed(header.chunk_frames).size or timeline.frames.stop
     origin = max(timeline.frames.start - math.ceil(_SEAM_SECONDS * header.frame_rate), 0) // window * window
     # The resampler has to start on an instant that both rates have a sample at.
     silence = origin * header.hop_length % (model_rate // math.gcd(*rates))
@@ -144,12 +145,13 @@ def _lagging(chunks: Iterator[Samples], lag: int) -> Iterator[Samples]:
 
 def _decode_from(origin: int, timeline: Timeline, codec: LaceCodecModel) -> Iterator[torch.Tensor]:
     """Yield `(channels, samples)` at the model's rate, from frame `origin` on."""
-    header, first = timeline.header, max(origin - codec.lead_frames, 0)
-    blocks = timeline.blocks(first)
+    header, windowed = timeline.header, codec.windowed(timeline.header.chunk_frames)
+    first = max(origin - windowed.lead, 0)
+    blocks, decoder = timeline.blocks(first), WindowDecoder(windowed, origin - first, first)
     if header.pairs:
         blocks, for_steering = itertools.tee(blocks)
     codes = (torch.tensor(block.codes[..., max(first - block.start, 0) :]) for block in blocks)
-    audio = (window.cpu() for window in codec.decode_windows(codes, origin - first, first))
+    audio = (decoder.decode(window).cpu() for window in decoder.cutter.cut(codes))
     if not header.pairs:
         yield from audio
         return

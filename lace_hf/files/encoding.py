@@ -12,13 +12,16 @@ import torch
 from ..audio import AUDIO_SUFFIXES, AudioProperties, AudioReader, Samples, open_audio, resample_stream
 from ..audio.stereo import stereo_pairs
 from ..backbones import Memory
+from ..codec.live import chunk_frames, chunk_options
 from ..codec.modeling_lace_codec import LaceCodecModel
-from ..codec.windows import Window, cut_windows, runs
+from ..codec.windowed import Windowed
+from ..codec.windows import Cutter, Window, runs
 from ..format import Block, Ending, Header, LaceWriter
 from ..format.contents import NO_CODE
 from ..format.sizes import block_frames
 from ..quantization.bitrate import expected_bitrate
-from ..quantization.options import Options
+from ..quantization.options import Options, Overrides
+from ..quantization.quantizer import split_items
 from ..segmentation.durations import expand
 from ..utils.atomic import open_output
 from ..utils.streams import PathOrFile, is_path
@@ -32,7 +35,13 @@ _AMOUNTS = ("bandwidth", "threshold", "compression_rate")
 
 
 def encode_file(
-    source: PathOrFile, target: PathOrFile, codec: LaceCodecModel, overwrite: bool = False, **options: Any
+    source: PathOrFile,
+    target: PathOrFile,
+    codec: LaceCodecModel,
+    overwrite: bool = False,
+    *,
+    chunk_seconds: float | None = None,
+    **options: Any,
 ) -> None:
     """Compress a recording of any sampling rate and channels into a .lace file.
 
@@ -41,17 +50,18 @@ def encode_file(
         target: A path, where the file appears only when it is whole, or a binary file object. Neither need seek.
         codec: The model.
         overwrite: Whether an existing `target` may be replaced.
+        chunk_seconds: Code live, and write each chunk of this length as soon as its audio has come.
         options: As for `LaceCodecModel.encode`.
     """
-    chosen = codec.config.options(**options)
+    chosen, frames = plan_encoding(codec, chunk_seconds, options)
     if is_path(target) and Path(str(target)).suffix.lower() in AUDIO_SUFFIXES:
         raise ValueError(f"{target} is the name of an audio file. End the output in .lace.")
-    with open_output(target, overwrite, [source]) as stream, open_audio(source) as audio:
-        header, num_samples = header_for(audio.properties, codec, chosen), 0
+    with open_output(target, overwrite, [source]) as stream, open_audio(source, is_live=frames > 0) as audio:
+        header, num_samples = header_for(audio.properties, codec, chosen, frames), 0
 
         def counted() -> Iterator[Samples]:
             nonlocal num_samples
-            for chunk in with_progress(_checked(audio), "Encoding", header.sampling_rate, audio.seconds):
+            for chunk in with_progress(_checked(audio, frames > 0), "Encoding", header.sampling_rate, audio.seconds):
                 num_samples += len(chunk)
                 yield chunk
 
@@ -62,7 +72,16 @@ def encode_file(
         writer.finish(Ending(num_samples, audio.input.content_hash(), settings_for(codec, chosen)))
 
 
-def header_for(source: AudioProperties, codec: LaceCodecModel, options: Options) -> Header:
+def plan_encoding(codec: LaceCodecModel, chunk_seconds: float | None, overrides: Overrides) -> tuple[Options, int]:
+    """The options of `encode_file`, and the frames in a live chunk or 0."""
+    options = codec.config.options(**overrides)
+    if chunk_seconds is None:
+        return options, 0
+    frames = chunk_frames(chunk_seconds, codec.config)
+    return chunk_options(options, frames, codec.config), frames
+
+
+def header_for(source: AudioProperties, codec: LaceCodecModel, options: Options, live_frames: int = 0) -> Header:
     """The header of the file that this model makes of such a recording."""
     return Header(
         sampling_rate=source.sampling_rate,
@@ -78,6 +97,7 @@ def header_for(source: AudioProperties, codec: LaceCodecModel, options: Options)
         layout=source.layout,
         depth=source.depth,
         pairs=stereo_pairs(source.channels, source.layout),
+        chunk_frames=live_frames,
     )
 
 
@@ -95,8 +115,8 @@ def settings_for(codec: LaceCodecModel, options: Options) -> dict[str, Any]:
     return {amount: values[amount], **changed, "weights": codec.digest()}
 
 
-def _checked(audio: AudioReader) -> Iterator[Samples]:
-    for chunk in audio.chunks():
+def _checked(audio: AudioReader, is_live: bool) -> Iterator[Samples]:
+    for chunk in audio.chunks(0) if is_live else audio.chunks():
         if not np.isfinite(peak := np.abs(chunk).max()):
             raise ValueError(f"{audio.input.label} holds NaN or infinite samples.")
         if peak > _LOUDEST:
@@ -109,7 +129,8 @@ def _encode_blocks(
 ) -> Iterator[Block]:
     """The model's windows are longer than the file's blocks, so that segments go where a whole window needs them."""
     bitrate = expected_bitrate(options, header.frame_rate, header.codebook_size)
-    size = min(block_frames(bitrate, header.frame_rate), header.max_block_frames)
+    windowed = codec.windowed(header.chunk_frames)
+    size = min(header.chunk_frames or block_frames(bitrate, header.frame_rate), header.max_block_frames)
     mixes, memories = dict[int, Mix](), [Memory() for _ in range(header.channels)]
 
     def streams() -> Iterator[torch.Tensor]:
@@ -119,26 +140,27 @@ def _encode_blocks(
 
     def tokens() -> Iterator[torch.Tensor]:
         frames = range(0)
-        for window in codec.audio_windows(streams()):
+        for window in windowed.cutter(header.hop_length).cut(streams()):
             frames = range(frames.stop, frames.stop + math.ceil((window.stop - window.start) / header.hop_length))
             is_coded = np.stack([mixes[each // size].is_coded for each in frames], 1)
-            yield _encode_window(window, frames.start, is_coded, memories, codec, options)
+            yield _encode_window(window, frames.start, is_coded, memories, windowed, options)
 
-    for index, (values, _, stop) in enumerate(cut_windows(tokens(), size, 0)):
+    for index, (values, _, stop) in enumerate(Cutter(size, 0, 0).cut(tokens())):
         codes, ends = values[..., :stop].numpy()
         yield Block(index * size, codes, ends.astype(bool), mixes.pop(index).steering)
 
 
+@torch.no_grad()
 def _encode_window(
     window: Window,
     first_frame: int,
     is_coded: np.ndarray,
     memories: list[Memory],
-    codec: LaceCodecModel,
+    windowed: Windowed,
     options: Options,
 ) -> torch.Tensor:
     """`(2, streams, layers, frames)`: the codes and the ends of a `Block`, where `(streams, frames)` `is_coded`."""
-    hop, context = codec.config.hop_length, codec.config.context_frames * codec.config.hop_length
+    hop, context = windowed.config.hop_length, windowed.config.context_frames * windowed.config.hop_length
     codes = torch.full((len(is_coded), options.num_quantizers, is_coded.shape[1]), NO_CODE)
     ends = torch.zeros_like(codes)
     for stream, (audio, memory) in enumerate(zip(window.values, memories, strict=True)):
@@ -148,9 +170,8 @@ def _encode_window(
             run = Window(audio[skipped : stop + context], start - skipped, stop - skipped)
             if first > 0:  # The decoder starts afresh after silence, so the encoder does too.
                 memory.clear()
-            own_codes, durations = (
-                each.cpu() for each in codec.encode_window(run, options, first_frame + first, memory)
-            )
+            layers = windowed.quantize(windowed.latents(run, memory), options, first_frame + first)
+            own_codes, durations = (each.cpu() for each in split_items(layers)[0])
             codes[stream, :, first:last] = expand(own_codes, durations)
             ends[stream, :, first:last].scatter_(1, durations.cumsum(1) - 1, 1)
         if not is_coded[stream, -1]:

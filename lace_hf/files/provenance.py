@@ -19,7 +19,9 @@ def read_header(path: Path) -> Header:
         return LaceReader(stream, stream.label).header
 
 
-def why_encode_again(target: Path, source: Path, codec: LaceCodecModel, options: Options) -> str | None:
+def why_encode_again(
+    target: Path, source: Path, codec: LaceCodecModel, options: Options, chunk_frames: int
+) -> str | None:
     """None if `target` is a whole .lace file of this very source, with this model and these options."""
     try:
         facts = describe_file(target)
@@ -32,7 +34,8 @@ def why_encode_again(target: Path, source: Path, codec: LaceCodecModel, options:
     settings, expected = facts["settings"], settings_for(codec, options)
     if facts["fingerprint"] not in codec.fingerprints() or settings.get("weights") != expected["weights"]:
         return "was made with another model"
-    if settings != expected or any(facts.get(name, value) != value for name, value in vars(options).items()):
+    wanted = vars(options) | {"chunk_frames": chunk_frames}
+    if settings != expected or any(facts.get(name, value) != value for name, value in wanted.items()):
         return "was made with other settings"
     return None
 

@@ -26,6 +26,7 @@ _LIMITS = {
     "num_quantizers": (1, 256),
     "max_duration": (1, 255),
     "layerwise": (0, 1),
+    "chunk_frames": (0, MAX_BLOCK_FRAMES),
 }
 
 
@@ -42,6 +43,7 @@ class Header:
         fingerprint: That of the model's tokens, in hexadecimal.
         model: A bundled model's name, a Hub id as `owner/name@commit`, or empty for a local model.
         pairs: The channels, counted from 0, that may be mixed with each other before they are coded.
+        chunk_frames: If the audio was coded live, the length of its chunks. A decoder then waits for no more.
     """
 
     sampling_rate: int
@@ -57,6 +59,7 @@ class Header:
     layout: str = ""
     depth: str = "16"
     pairs: tuple[tuple[int, int], ...] = ()
+    chunk_frames: int = 0
 
     def __post_init__(self) -> None:
         for name, (least, most) in _LIMITS.items():

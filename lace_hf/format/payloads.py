@@ -23,6 +23,7 @@ _NUMBERS = (
     "num_quantizers",
     "max_duration",
     "layerwise",
+    "chunk_frames",
 )
 
 

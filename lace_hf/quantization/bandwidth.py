@@ -40,6 +40,8 @@ def _priced_rates(quantizer: Quantizer, latents: torch.Tensor, budget: Budget) -
 
     The trials are greedy, so a beam runs only once, at the rates that they find.
     """
+    if len(latents) == 1:
+        return np.ones((budget.options.num_quantizers, 1))
     allowed, trials = max(budget.allowed(len(latents)), 1), []
     tolerance = max(_TOLERANCE * allowed, budget.segment_bits)
     # The logs of the nearest prices that spent too much and too little, with their excesses.

@@ -7,6 +7,8 @@ def lengths_from_mask(padding_mask: torch.Tensor | None, batch_size: int, length
     """The length of each item under a `(batch, length)` mask of ones, then zeros. No mask means no padding."""
     if padding_mask is None:
         return [length] * batch_size
+    if not isinstance(padding_mask, torch.Tensor):
+        raise ValueError("The padding_mask must be a tensor. Give options by name, as in num_quantizers=8.")
     if padding_mask.shape not in ((batch_size, length), (batch_size, 1, length)):
         raise ValueError(f"padding_mask must have shape {(batch_size, length)}, not {tuple(padding_mask.shape)}.")
     mask = padding_mask.reshape(batch_size, length).bool()

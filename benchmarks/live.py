@@ -1,0 +1,140 @@
+"""Live coding: the time for each chunk, or with a folder of speech, quality against the length of a chunk."""
+
+import argparse
+import inspect
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from transformers import MimiModel
+
+import lace_hf
+from lace_hf.audio import Samples
+from lace_hf.evaluation.corpus import Clip, Corpus
+from lace_hf.evaluation.report import results_table
+from lace_hf.evaluation.runner import Evaluator
+from lace_hf.evaluation.scorers import MetricModels, Ratio
+from lace_hf.evaluation.systems import Codec, SystemOutput
+from lace_hf.utils.markdown import markdown_table
+
+from .backbones import speech
+from .timing import hardware
+
+_WARM_UP_CHUNKS = 3
+
+
+class Live(NamedTuple):
+    """What came of a clip that was coded live."""
+
+    chunks: list[lace_hf.LaceTokens]
+    audio: Samples
+
+
+def through(codec: lace_hf.LaceCodecModel, clip: torch.Tensor, chunk_seconds: float, **options: Any) -> Live:
+    encoder, decoder = codec.live_encoder(chunk_seconds, **options), codec.live_decoder()
+    chunks = encoder.push(clip) + encoder.flush()
+    return Live(chunks, torch.cat([*map(decoder.push, chunks), decoder.flush()]).cpu().numpy())
+
+
+@dataclass(frozen=True)
+class LiveCodec:
+    """A system for the evaluator."""
+
+    system: Codec
+    chunk_seconds: float
+
+    @property
+    def sampling_rate(self) -> int:
+        return self.system.sampling_rate
+
+    def describe(self) -> dict[str, Any]:
+        return self.system.describe() | {"chunk_seconds": self.chunk_seconds}
+
+    def __call__(self, clip: Clip) -> SystemOutput:
+        codec = self.system.codec
+        chunks, audio = through(codec, torch.from_numpy(clip.audio), self.chunk_seconds)
+        frames = [int(each.durations[0, 0].sum()) for each in chunks]
+        total = float(np.dot(list(map(codec.bitrate, chunks)), frames))
+        return SystemOutput([("", audio)], {"bitrate": Ratio(total, sum(frames))})
+
+
+def quality(codec: lace_hf.LaceCodecModel, corpus: Corpus, folder: Path, lengths: list[float]) -> str:
+    evaluator, offline = Evaluator(corpus, ["mos", "pesq", "stoi"], MetricModels()), Codec(codec, {})
+    systems = {"offline": offline} | {f"chunks of {each:g} s": LiveCodec(offline, each) for each in lengths}
+    folder.mkdir(parents=True, exist_ok=True)
+    rows = {label: evaluator.run(system, folder / f"{label}.json", label=label) for label, system in systems.items()}
+    return results_table(rows, without=["rtf", "frame_rate", "steps", "segments"])
+
+
+Steps = tuple[Callable[[torch.Tensor], list[Any]], Callable[[Any], object]]
+
+
+def our_steps(codec: lace_hf.LaceCodecModel, chunk_seconds: float, **options: Any) -> Steps:
+    return codec.live_encoder(chunk_seconds, **options).push, codec.live_decoder().push
+
+
+def transformers_steps(model: Any) -> Steps:
+    """With every cache that `MimiModel` has. Its decoder has none for its convolutions."""
+    suffix = "cache" if "encoder_cache" in inspect.signature(model.encode).parameters else "past_key_values"
+    encoding, decoding = dict.fromkeys([f"encoder_{suffix}", "padding_cache"]), dict.fromkeys([f"decoder_{suffix}"])
+    model.config.use_cache = True
+
+    def encode(samples: torch.Tensor) -> list[torch.Tensor]:
+        output = model.encode(samples[None, None], num_quantizers=8, use_streaming=True, **encoding)
+        encoding.update({name: output.get(name) for name in encoding})
+        return [output.audio_codes]
+
+    def decode(codes: torch.Tensor) -> None:
+        output = model.decode(codes, **decoding)
+        decoding.update({name: output.get(name) for name in decoding})
+
+    return encode, decode
+
+
+@torch.no_grad()
+def times(contenders: dict[str, Steps], chunk_seconds: float, count: int) -> Iterator[list[str]]:
+    """They take turns at each chunk."""
+    spent: dict[str, tuple[list[float], list[float]]] = {name: ([], []) for name in contenders}
+    for samples in speech(chunk_seconds * (count + _WARM_UP_CHUNKS))[0, 0].chunk(count + _WARM_UP_CHUNKS):
+        for name, (encode, decode) in contenders.items():
+            start = time.perf_counter()
+            chunks = encode(samples)
+            middle = time.perf_counter()
+            list(map(decode, chunks))
+            spent[name][0].append(middle - start)
+            spent[name][1].append(time.perf_counter() - middle)
+    for name, sides in spent.items():
+        figures = (1000 * np.percentile(side[_WARM_UP_CHUNKS:], [50, 99]) for side in sides)
+        yield [f"{1000 * chunk_seconds:.0f}", name, *(f"{median:.0f} ({worst:.0f})" for median, worst in figures)]
+
+
+def speed(codec: lace_hf.LaceCodecModel, lengths: list[float], count: int) -> str:
+    rows = []
+    for seconds in lengths:
+        contenders = {"ours": our_steps(codec, seconds)}
+        if codec.config.backbone_type == "mimi":
+            contenders["ours, 8 plain layers"] = our_steps(codec, seconds, compression_rate=1, num_quantizers=8)
+            contenders["transformers, the same"] = transformers_steps(MimiModel.from_pretrained("kyutai/mimi"))
+        rows += times(contenders, seconds, count)
+    headings = ["chunk (ms)", "coder", "encoding, ms: median (99th percentile)", "decoding"]
+    return f"{hardware()}\n\n{markdown_table(headings, rows)}"
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="kyutai/mimi")
+    parser.add_argument("--chunk-seconds", type=float, nargs="+", default=[0.08, 0.32], help="whole frames")
+    parser.add_argument("--chunks", type=int, default=140, help="how many to time")
+    parser.add_argument("--quality", nargs=2, metavar=("DATA", "FOLDER"), help="speech, and a folder for the numbers")
+    parser.add_argument("--limit", type=int, help="take this many clips, spread evenly")
+    arguments = parser.parse_args()
+    model = lace_hf.load_codec(arguments.model)
+    if arguments.quality:
+        clips = Corpus(arguments.quality[0], limit=arguments.limit)
+        print(quality(model, clips, Path(arguments.quality[1]), arguments.chunk_seconds))
+    else:
+        print(speed(model, arguments.chunk_seconds, arguments.chunks))

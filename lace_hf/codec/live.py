@@ -1,0 +1,144 @@
+"""Coding audio as it arrives."""
+
+import copy
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from ..backbones import Memory
+from ..format.bitpacking import bit_width
+from ..quantization.options import Options
+from ..quantization.quantizer import split_items
+from ..segmentation.durations import expand
+from .configuration_lace_codec import LaceCodecConfig
+from .tokens import LaceTokens, check_tokens, to_batch
+from .windowed import WindowDecoder, Windowed
+from .windows import Cutter, Window
+
+CHUNK_SECONDS = 0.32
+_LONGEST_CHUNK_SECONDS = 30
+# A sample that overflows the encoder must be refused by the push that brings it, or it would block all later ones.
+_LOUDEST = 100.0
+
+
+def chunk_frames(seconds: float, config: LaceCodecConfig) -> int:
+    """The whole frames that come nearest to a chunk's length."""
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not 0 < seconds <= _LONGEST_CHUNK_SECONDS:
+        raise ValueError(f"chunk_seconds must be above 0 and at most {_LONGEST_CHUNK_SECONDS}, not {seconds!r}.")
+    return max(round(seconds * config.frame_rate), 1)
+
+
+def chunk_options(options: Options, frames: int, config: LaceCodecConfig) -> Options:
+    """The options, with no more layers than a bandwidth can give their fewest segments in chunks of this length."""
+    if options.bandwidth is None:
+        return options
+    codes = 1000 * options.bandwidth * frames / config.frame_rate / bit_width(config.codebook_size)
+    unmerged, fewest = options.unmerged_layers, math.ceil(frames / options.max_duration)
+    depth = max(unmerged + int((codes - unmerged * frames) / fewest + 1e-9), 1)
+    return replace(options, num_quantizers=min(depth, options.num_quantizers))
+
+
+class LiveEncoder:
+    """Turns one stream of audio into tokens, chunk by chunk. `LaceCodecModel.live_encoder` makes it.
+
+    Attributes:
+        chunk_seconds: The length of a chunk, in whole frames.
+        delay_seconds: The longest that a sample waits for its tokens, apart from the time to compute them.
+    """
+
+    def __init__(self, windowed: Windowed, options: Options) -> None:
+        config, frames = windowed.config, windowed.chunk_frames
+        self.chunk_seconds = frames / config.frame_rate
+        self.delay_seconds = (frames + windowed.look_ahead) / config.frame_rate
+        self.options = chunk_options(options, frames, config)
+        self._windowed, self._memory = windowed, Memory()
+        self._cutter: Cutter | None = windowed.cutter(config.hop_length)
+
+    def push(self, samples: torch.Tensor | np.ndarray) -> list[LaceTokens]:
+        """Take `(samples,)` floats of any length, and return the tokens of each chunk that they complete.
+
+        Samples that are refused leave the encoder as it was.
+        """
+        chunk = torch.tensor(samples) if isinstance(samples, np.ndarray) else samples
+        if not isinstance(chunk, torch.Tensor) or chunk.ndim != 1 or not chunk.is_floating_point():
+            found = f"{chunk.dtype} of shape {tuple(chunk.shape)}" if isinstance(chunk, torch.Tensor) else type(chunk)
+            raise ValueError(f"push takes mono floats of shape (samples,) with full scale at 1, not {found}.")
+        if not (chunk.abs() <= _LOUDEST).all():
+            raise ValueError(f"The samples hold NaN, or values beyond {_LOUDEST:g} where full scale is 1.")
+        # A copy, as sound cards fill the same buffer again.
+        own = chunk.detach().to(self._windowed.device, torch.float32, copy=True)
+        return self._encode(lambda cutter: cutter.push(own))
+
+    def flush(self) -> list[LaceTokens]:
+        """End the stream, and return the tokens of what is left."""
+        tokens, self._cutter = self._encode(Cutter.flush), None
+        return tokens
+
+    @torch.no_grad()
+    def _encode(self, cut: Callable[[Cutter], Iterable[Window]]) -> list[LaceTokens]:
+        if self._cutter is None:
+            raise ValueError("This encoder was flushed. For more audio, call codec.live_encoder() again.")
+        # Neither changes its tensors in place, so shallow copies are enough to go back to.
+        cutter, memory, chunks = copy.copy(self._cutter), self._memory.copy(), []
+        for window in cut(cutter):
+            layers = self._windowed.quantize(self._windowed.latents(window, memory), self.options)
+            chunks.append(to_batch(split_items(layers), [window.stop - window.start], self.options))
+        self._cutter, self._memory = cutter, memory
+        return chunks
+
+
+class LiveDecoder:
+    """Turns one stream of tokens into audio. `LaceCodecModel.live_decoder` makes it.
+
+    Attributes:
+        delay_seconds: The audio that it holds back until later tokens have come.
+    """
+
+    def __init__(self, windowed: Windowed) -> None:
+        self.delay_seconds = windowed.look_ahead / windowed.config.frame_rate
+        self._windowed, self._decoder = windowed, WindowDecoder(windowed)
+        self._decoder.cutter.is_eager = True
+        self._layers, self._padding, self._is_flushed = 0, 0, False
+
+    def push(self, tokens: LaceTokens) -> torch.Tensor:
+        """Take the tokens of any number of frames, as a batch of one. Return the `(samples,)` that are ready."""
+        self._check_open()
+        codes, hop = self._frame_codes(tokens), self._windowed.config.hop_length
+        padding = 0 if tokens.audio_lengths is None else codes.shape[-1] * hop - int(tokens.audio_lengths[0])
+        if not 0 <= padding < hop:
+            raise ValueError(f"audio_lengths do not fit {codes.shape[-1]} frames of this model's {hop} samples.")
+        self._layers, self._padding = codes.shape[1], padding
+        return self._decode(self._decoder.cutter.push(codes), reaches_the_end=not self.delay_seconds)
+
+    def flush(self) -> torch.Tensor:
+        """End the stream, and return the `(samples,)` that were held back."""
+        self._check_open()
+        self._is_flushed = True
+        return self._decode(self._decoder.cutter.flush(), reaches_the_end=True)
+
+    def _frame_codes(self, tokens: LaceTokens) -> torch.Tensor:
+        if not isinstance(tokens, LaceTokens):
+            raise ValueError(
+                "push takes one LaceTokens. Write: for tokens in encoder.push(samples): decoder.push(tokens)"
+            )
+        check_tokens(tokens.audio_codes, tokens.durations)
+        batch, layers, _ = tokens.audio_codes.shape
+        if batch != 1:
+            raise ValueError(f"A live decoder takes a batch of one, not {batch}. Make one decoder for each stream.")
+        if self._layers not in (0, layers):
+            raise ValueError(f"These tokens have {layers} layers, but the stream so far had {self._layers}.")
+        codes = expand(tokens.audio_codes.long(), tokens.durations.long()).to(self._windowed.device)
+        self._windowed.config.check_codes(codes[0])
+        return codes
+
+    def _decode(self, windows: Iterable[Window], reaches_the_end: bool) -> torch.Tensor:
+        parts = [self._decoder.decode(window)[0] for window in windows]
+        audio = torch.cat(parts) if parts else torch.zeros(0, device=self._windowed.device)
+        return audio[: len(audio) - self._padding] if reaches_the_end and parts else audio
+
+    def _check_open(self) -> None:
+        if self._is_flushed:
+            raise ValueError("This decoder was flushed. For more tokens, call codec.live_decoder() again.")
