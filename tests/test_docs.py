@@ -68,7 +68,7 @@ def test_commands(page, tiny, wav, tmp_path, monkeypatch):
         program, *arguments = shlex.split(line, comments=True)
         if program in ("python", "accelerate"):
             check_script(arguments)
-        elif program == "lace" and re.search(r"descript/|espnet/|mythicinfinity/|runs/|wer|DEV", line):
+        elif program == "lace" and re.search(r"kyutai/|descript/|espnet/|mythicinfinity/|runs/|wer|DEV", line):
             parse(["cpu" if word == "cuda" else word for word in arguments])
         elif program == "lace":
             run(arguments)

@@ -110,15 +110,27 @@ def test_one_option_makes_a_row_of_table_1(row, small, tmp_path):
     assert (options.threshold is None) == row.startswith("dp")
 
 
-def test_the_mimi_recipe_trains_all_but_the_encoder_and_the_semantic_layer(small, tmp_path):
+def changed_modules(before, folder):
+    old, new = before.backbone.state_dict(), lace_hf.load_codec(folder).backbone.state_dict()
+    return {".".join(name.split(".")[:2]) for name in old if not old[name].equal(new[name])}
+
+
+def test_the_mimi_recipe_keeps_the_tokens_and_leaves_plain_rvq_nothing_to_learn(small, tmp_path):
     before = tiny_codec("mimi", threshold=0.1, bandwidth=1.0, full_rate_layers=1, beam_size=2)
     before.save_pretrained(tmp_path / "source")
-    settings = [f"model={tmp_path}/source", "steps=8", "optimizer.learning_rate=2e-3", "optimizer.warmup_steps=0"]
-    train_here("lace-mimi.yaml", *small, *settings, "config.codebook_decay=0.9", "mixed_precision=bf16")
-    after = lace_hf.load_codec(tmp_path / "run/model")
-    old, new = before.backbone.state_dict(), after.backbone.state_dict()
-    changed = {".".join(name.split(".")[: 1 + ("codebooks" in name)]) for name in old if not old[name].equal(new[name])}
-    assert changed == {"decoder", "acoustic", "codebooks.1", "codebooks.2", "codebooks.3"}
-    assert after.config.options() == before.config.options()
+
+    def train(name, *more):
+        settings = [f"model={tmp_path}/source", "steps=8", "optimizer.learning_rate=2e-3", "optimizer.warmup_steps=0"]
+        train_here("lace-mimi.yaml", *small, *settings, "log_every=1", f"output_dir={tmp_path}/{name}", *more)
+        return changed_modules(before, tmp_path / name / "model"), curve(tmp_path / name, "train/teacher_loss")
+
+    changed, merged = train("merged", "mixed_precision=bf16", "draw.rates=[0.4,0.5]")
+    assert changed == {"decoder.0"}
+    assert lace_hf.load_codec(tmp_path / "merged/model").fingerprint() == before.fingerprint()
+    assert train("plain", "draw.rates=[1,1]", "draw.price_share=0")[1][0] < 1e-6 * merged[0]
+    thawed, _ = train(
+        "thawed", "freeze=[encoder,semantic,codebooks.0]", "losses.mel_loss=1", "config.codebook_decay=0.9"
+    )
+    assert thawed == {"decoder.0", "decoder.1", "acoustic.0", "acoustic.1", "codebooks.1", "codebooks.2", "codebooks.3"}
     with pytest.raises(SystemExit, match="Did you mean encoder"):
-        train_here("lace-mimi.yaml", *small, *settings, "freeze=[encoders]", f"output_dir={tmp_path}/other")
+        train("mistyped", "freeze=[encoders]")

@@ -63,6 +63,10 @@ class Backbone(nn.Module, ABC):
         """`decode` with the config's `texture`, for latents that start at frame `first_frame` of their audio."""
         return self.decode(latents)
 
+    def decoder_features(self, latents: torch.Tensor) -> torch.Tensor:
+        """For training: what a decoder makes of `(batch, frames, latent_size)` before it settles on a phase."""
+        raise ValueError("teacher_loss needs a backbone with decoder features, which only Mimi has.")
+
     @abstractmethod
     def decoder_module(self) -> nn.Module:
         """The module that holds the weights of `decode`."""

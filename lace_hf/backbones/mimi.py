@@ -75,14 +75,14 @@ class MimiBackbone(CausalBackbone):
             transformer(),
             Conv(width, width, 2, down=_STEPS_PER_FRAME, bias=False, holds_edges=True),
         ]
-        decoder = [
-            DepthwiseUpsample(width, _STEPS_PER_FRAME),
-            transformer(),
+        to_features = Chain([DepthwiseUpsample(width, _STEPS_PER_FRAME), transformer()])
+        to_audio = [
             Conv(width, widest, kernel_size),
             *reversed(up[_OUTER_STAGES:]),
             ForCache([*reversed(up[:_OUTER_STAGES]), Elu(), Conv(num_filters, 1, last_kernel_size)], outer_steps),
         ]
-        self.encoder, self.decoder = Chain(encoder, _PIECE_FRAMES * geometry.hop_length), Chain(decoder, _PIECE_FRAMES)
+        self.encoder = Chain(encoder, _PIECE_FRAMES * geometry.hop_length)
+        self.decoder = Chain([to_features, Chain(to_audio)], _PIECE_FRAMES)
 
         shape = (geometry.codebook_size, codebook_dim)
         self.codebooks = nn.ModuleList(EuclideanCodebook(torch.zeros(shape)) for _ in range(geometry.num_codebooks))
@@ -104,6 +104,10 @@ class MimiBackbone(CausalBackbone):
 
     def decode_next(self, latents: torch.Tensor, memory: Memory) -> torch.Tensor:
         return self.decoder(latents.to(self._dtype), memory)[:, :, 0].float()
+
+    def decoder_features(self, latents: torch.Tensor) -> torch.Tensor:
+        """The output of the decoder's transformer, from which its convolutions make the audio."""
+        return self.decoder[0](latents.to(self._dtype), {}).float()
 
     def decoder_module(self) -> nn.Module:
         return self.decoder

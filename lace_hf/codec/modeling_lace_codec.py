@@ -360,7 +360,8 @@ class LaceCodecModel(InstalledCode, CodecIdentity, PreTrainedModel):
         if torch.is_grad_enabled():
             update_codebooks(quantized.assignments, self.config.codebook_decay)
         # The padding keeps the encoder's own latents, so the decoder sees the silence that the loss expects there.
-        decoded, distortion = self.backbone.reconstruct(latents.index_put(real, quantized.latents), audio)
+        padded = latents.index_put(real, quantized.latents)
+        decoded, distortion = self.backbone.reconstruct(padded, audio)
         tokens = to_batch(split_items(layers, frames), list(map(len, clips)), options)
         samples = torch.arange(max(map(len, clips)), device=self.device)
         return {
@@ -369,6 +370,7 @@ class LaceCodecModel(InstalledCode, CodecIdentity, PreTrainedModel):
             "audio_values": (decoded[:, : len(samples)] * (samples < tokens.audio_lengths[:, None]))[:, None],
             "reconstruction_loss": distortion,
             "latents": latents,
+            "quantized": padded,
         }
 
 

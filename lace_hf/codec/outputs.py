@@ -34,6 +34,7 @@ class LaceCodecOutput(ExplainsForeignNames, ModelOutput):
             layers. The first moves the encoder, and the second moves codebooks that learn by gradient.
         quantization_error: The mean square of the residual after the last layer.
         latents: In training mode, `(batch, frames, latent_size)` from the encoder, not quantized.
+        quantized: In training mode, the same as the decoder gets them.
     """
 
     loss: torch.Tensor | None = None
@@ -46,3 +47,4 @@ class LaceCodecOutput(ExplainsForeignNames, ModelOutput):
     codebook_loss: torch.Tensor | None = None
     quantization_error: torch.Tensor | None = None
     latents: torch.Tensor | None = None
+    quantized: torch.Tensor | None = None

@@ -79,10 +79,10 @@ class CodecRecipe(Recipe):
         if self.model is not None and self.grow_from is not None:
             raise ValueError("Give model or grow_from, not both.")
         check_names([self.matmul_precision], ("highest", "high", "medium"), "matmul_precision")
-        check_names(self.losses, MODEL_TERMS + MEL_TERMS + GENERATOR_TERMS, "loss")
+        check_names(self.losses, (*MODEL_TERMS, *MEL_TERMS, *GENERATOR_TERMS, "teacher_loss"), "loss")
         if self.table_row is not None:
             check_names([self.table_row], TABLE_1_ROWS, "table_row")
-        if not any(self.losses.get(name) for name in MODEL_TERMS + MEL_TERMS):
+        if not any(self.losses.get(name) for name in (*MODEL_TERMS, *MEL_TERMS, "teacher_loss")):
             raise ValueError("The recipe needs losses, such as reconstruction_loss: 1.")
         if self.discriminator.name is None and (needy := [name for name in GENERATOR_TERMS if self.losses.get(name)]):
             raise ValueError(f"losses.{needy[0]} needs a discriminator.name.")

@@ -29,6 +29,7 @@ from .crops import crop_batches, load_splits
 from .growth import grow
 from .losses import MelLoss
 from .recipe import MODEL_TERMS, CodecRecipe
+from .teacher import Teacher
 from .unreadable import readable_clips
 
 _VALIDATION_SECONDS = 15
@@ -53,6 +54,7 @@ class CodecTask(Task):
         everything: Overrides = {"compression_rate": 1.0, "num_quantizers": config.num_codebooks}
         self.options: Overrides = {} if recipe.draw.rates is None else everything
         self.num_layers = config.options(**self.options).num_quantizers
+        self.teacher = Teacher(self.codec) if recipe.losses.get("teacher_loss") else None
         self.mel_loss = MelLoss(config.sampling_rate)
         self.adversary = _build_adversary(recipe) if recipe.discriminator.name else None
         self.speech, rows = load_splits(recipe.data)
@@ -87,6 +89,9 @@ class CodecTask(Task):
             padded = torch.nn.functional.pad(audio, (0, -audio.shape[-1] % self.codec.config.hop_length))
             unquantized, _ = self.codec.backbone.reconstruct(output.latents, padded)
             terms["unquantized_mel_loss"] = self.mel_loss(unquantized[:, : audio.shape[-1]], audio)
+        if self.teacher is not None:
+            features = self.codec.backbone.decoder_features(output.quantized)
+            terms["teacher_loss"] = self.teacher.loss(features, output.latents, depths)
         if self.adversary is not None:
             terms |= self.adversary(decoded, audio, step)
 

@@ -1,13 +1,14 @@
-# Kyutai's Mimi, taught to decode merged frames. The batch is per process.
+# Kyutai's Mimi, whose decoder learns to make of merged frames what it made of plain ones. The batch is per process.
 model: kyutai/mimi
 output_dir: runs/lace-mimi
 steps: 20000
 
-# The semantic layer keeps its meaning only while it, its projections and the encoder stay as they are.
-freeze: [encoder, semantic, codebooks.0]
+# The semantic layer keeps its meaning only while the encoder, `semantic` and `codebooks.0` stay as they are. With the
+# rest of the quantizer frozen too, the tokens remain Mimi's. `decoder.1` is the convolutions, which the loss skips.
+freeze: [encoder, semantic, acoustic, codebooks, decoder.1]
 
 config:
-  codebook_decay: 0.9999 # At 12.5 frames a second, a batch meets few of a layer's 2,048 codes.
+  codebook_decay: 0.9999 # If you thaw them: at 12.5 frames a second, a batch meets few of a layer's 2,048 codes.
 
 data:
   source: mythicinfinity/libritts
@@ -22,22 +23,15 @@ draw:
   depths: [4, 8, 8, 10, 12, 16, 16, 20, 32]
   every_layer: false
 
-discriminator:
-  name: encodec
-
-# Mimi does not keep the waveform's phase, so no term compares samples.
 losses:
-  mel_loss: 45.0
-  adversarial_loss: 1.0
-  feature_matching_loss: 2.0
-  commitment_loss: 1.0
+  teacher_loss: 1.0
 
 optimizer:
   name: adam
   learning_rate: 2.0e-5
-  betas: [0.5, 0.9]
+  betas: [0.9, 0.99]
   warmup_steps: 20
-  cooldown: 0.3
+  cooldown: 0.5
   max_grad_norm: 1.0
 
 validate_every: 1000
