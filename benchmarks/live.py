@@ -113,7 +113,7 @@ def times(contenders: dict[str, Steps], chunk_seconds: float, count: int) -> Ite
 
 
 def speed(codec: lace_hf.LaceCodecModel, lengths: list[float], count: int) -> str:
-    rows = []
+    rows: list[list[str]] = []
     for seconds in lengths:
         contenders = {"ours": our_steps(codec, seconds)}
         if codec.config.backbone_type == "mimi":

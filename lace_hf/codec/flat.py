@@ -63,7 +63,8 @@ def unflatten_tokens(
                 "Remove special tokens and padding first."
             )
         items.append(torch.from_numpy(_unflatten(numbers, codebook_size, num_quantizers)).to(values.device))
-    return LaceTokens(*stack_padded(items).unbind(1))
+    batch = stack_padded(items)
+    return LaceTokens(batch[:, 0], batch[:, 1])
 
 
 def _as_batch(ids: object) -> list[object]:

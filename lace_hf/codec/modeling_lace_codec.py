@@ -206,7 +206,8 @@ class LaceCodecModel(InstalledCode, CodecIdentity, PreTrainedModel):
         clips = self._clips(input_values, padding_mask)
         return pad_sequence([torch.cat(list(self.windowed().clip_latents(clip))) for clip in clips], batch_first=True)
 
-    def dequantize(self, tokens: LaceTokens) -> torch.Tensor:
+    # transformers has a method of this name for quantized weights, which this model never has.
+    def dequantize(self, tokens: LaceTokens) -> torch.Tensor:  # type: ignore[override]
         """What the decoder gets for these tokens: `(batch, frames, latent_size)`, with zeros after each item."""
         items = self._frame_codes(getattr(tokens, "audio_codes", tokens), getattr(tokens, "durations", None))
         return pad_sequence(list(map(self.windowed().dequantize, items)), batch_first=True)

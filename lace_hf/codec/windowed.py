@@ -53,7 +53,7 @@ class Windowed:
     def cutter(self, per_frame: int = 1) -> Cutter:
         """For a signal that has this many steps to a frame."""
         before = 1 if isinstance(self.backbone, CausalBackbone) else self.config.context_frames
-        return Cutter(*(per_frame * frames for frames in (self.size or MAX_FRAMES + 1, before, self.look_ahead)))
+        return Cutter(per_frame * (self.size or MAX_FRAMES + 1), per_frame * before, per_frame * self.look_ahead)
 
     def latents(self, window: Window, memory: Memory) -> torch.Tensor:
         """`(frames, latent_size)` for a window of `(samples,)`. All windows of a signal share one `memory`."""
