@@ -28,6 +28,7 @@ from .tts.modeling_lace_tts import LaceTTSForCausalLM
 from .tts.processing_lace_tts import LaceTTSProcessor
 from .tts.sampling import PAPER_SAMPLING
 from .tts.speaking import speak
+from .tts.text.normalization import normalize_text
 from .tts.tokenization_lace import LacePhonemeTokenizer
 
 __version__ = "0.2.0"
@@ -69,6 +70,7 @@ __all__ = [
     "from_codes",
     "load_codec",
     "load_tts",
+    "normalize_text",
     "quantize",
     "speak",
     "unflatten_tokens",

@@ -13,7 +13,7 @@ from lace_hf.cli.main import parse, run
 from lace_hf.hub.bundled import BUNDLED_MODELS
 from training.codec.recipe import CodecRecipe
 from training.loop.recipe import read_recipe
-from training.tts.task import TTSRecipe
+from training.tts.recipe import TTSRecipe
 
 from .helpers import ROOT, speech
 from .launching import fresh_accelerator

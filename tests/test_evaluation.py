@@ -127,14 +127,17 @@ class TestModules:
         assert result["utmos"] == 2.5
 
 
-def test_intervals_resample_speakers_not_clips():
+def test_intervals_resample_speakers_and_the_clips_of_a_single_one():
     def interval(speakers):
-        records = [{"speaker_id": s, "scores": {"x": [n // 50, 1]}, "failed": {}} for n, s in enumerate(speakers)]
+        records = [
+            {"id": n, "speaker_id": s, "scores": {"x": [n // 50, 1]}, "failed": {}} for n, s in enumerate(speakers)
+        ]
         return [summarise(records)["x"][key] for key in ("low", "value", "high")]
 
     assert interval(range(100)) == pytest.approx([0.4, 0.5, 0.6], abs=0.02)
     assert interval([0] * 50 + [1] * 50) == [0, 0.5, 1]
-    assert interval([0] * 100) == [None, 0.5, None]
+    assert interval([0] * 100) == interval(range(100))
+    assert interval([0]) == [None, 0, None]
 
 
 def test_evaluate_reports_what_it_could_not_measure(lace, data, tmp_path):

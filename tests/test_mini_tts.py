@@ -15,7 +15,7 @@ from lace_hf.codec.fingerprint import weights_digest
 from lace_hf.evaluation.scorers import MetricModels, Pair, Unavailable, WordErrors
 from lace_hf.tts.sampling import Sampling
 from training.loop.recipe import read_recipe
-from training.tts.task import TTSRecipe
+from training.tts.recipe import TTSRecipe
 
 from .helpers import ROOT
 

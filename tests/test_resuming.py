@@ -14,7 +14,7 @@ from lace_hf.tts.loading import load_model
 from training.codec.recipe import CodecRecipe
 from training.loop.recipe import read_recipe
 from training.loop.record import checkpoint_steps, contradictions
-from training.tts.task import TTSRecipe
+from training.tts.recipe import TTSRecipe
 
 from .corpora import tokenize
 from .helpers import ROOT, tiny_codec

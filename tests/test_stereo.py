@@ -121,6 +121,6 @@ def test_a_change_of_steering_makes_no_click():
 def test_the_rest_is_coded_only_in_the_blocks_that_have_one(tiny, tmp_path):
     left, right = np.tile(A, 5), np.concatenate([np.tile(A, 4), B])
     soundfile.write(tmp_path / "in.wav", np.stack([left, right], 1)[: 3 * 360 * 320], 24_000)
-    encode_file(tmp_path / "in.wav", tmp_path / "a.lace", tiny, compression_rate=1, max_duration=32)
+    encode_file(tmp_path / "in.wav", tmp_path / "a.lace", tiny, compression_rate=0.99, max_duration=32)
     facts = describe_file(tmp_path / "a.lace")
     assert (facts["blocks"], facts["streams"]) == (3, pytest.approx(4 / 3))

@@ -47,3 +47,10 @@ def test_without_piper_the_script_says_how_to_get_it_and_writes_nothing(tmp_path
     with pytest.raises(SystemExit, match=r"^synthesize: error: This script needs Piper: pip install piper-tts$"):
         runpy.run_module("training.synthesize", run_name="__main__")
     assert not (tmp_path / "speech").exists()
+
+
+def test_long_clips_join_two_lines_and_lose_none():
+    plain, joined = (plan_clips(LINES, ["one"], None, 2, long_every)[4:] for long_every in (0, 3))
+    texts = [clip.text_normalized for clip in plain]
+    assert [clip.text_normalized for clip in joined[:4]] == [*texts[:2], f"{texts[2]} {texts[3]}", texts[4]]
+    assert " ".join(clip.text_normalized for clip in joined) == " ".join(texts)

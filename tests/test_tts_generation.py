@@ -4,14 +4,12 @@ import itertools
 import pytest
 import soundfile
 import torch
-from transformers import CompileConfig
+from transformers import CompileConfig, GenerationConfig
 
-import lace_hf
 from lace_hf import PAPER_SAMPLING
 from lace_hf.cli.main import run
 from lace_hf.tts.generation_state import GenerationState
 from lace_hf.tts.sampling import Sampling, draw, draw_codes, draw_durations, draw_moves
-from lace_hf.tts.text.sentences import split_text
 
 from .helpers import HOP, SMALL_MODEL, speech, tiny_tts
 from .test_tts_model import collate, example
@@ -134,11 +132,11 @@ def test_a_model_that_ends_at_once_still_says_one_segment(tts):
 
 @pytest.mark.parametrize("code", [0, 13, 31])
 @pytest.mark.parametrize("do_sample", [True, False])
-def test_deeper_layers_cannot_hold_a_code_past_max_duration(tts, code, do_sample):
-    looping, inputs = biased(tts, code, end=-30), prompt()
+def test_a_long_hold_in_a_deeper_layer_is_discouraged_but_not_forbidden(tts, code, do_sample):
+    looping, inputs = biased(tts, code, end=-30), prompt(20)
     guarded, plain = (looping.generate(**inputs, do_sample=do_sample, **more) for more in ({}, PAPER_SAMPLING))
-    assert [longest_hold(guarded, layer) for layer in (1, 2, 3)] == [4, 4, 4]
-    assert longest_hold(plain, 1) > 100
+    assert all(8 < longest_hold(guarded, layer) < 150 for layer in (1, 2, 3))
+    assert longest_hold(plain, 1) > 300
 
 
 def test_nucleus_sampling():
@@ -179,6 +177,9 @@ def test_repetition_aware_sampling_draws_a_stuck_code_again(repeats, escapes):
         ({"topp": 1}, "Did you mean top_p"),
         ({"temperature": 0}, "do_sample=False"),
         ({"guidance_scale": 2}, "text_dropout"),
+        ({"max_length": 3}, "leaves no room"),
+        ({"num_return_sequences": 2, "do_sample": False}, "do_sample=True"),
+        ({"generation_config": GenerationConfig(num_beams=4)}, "no num_beams"),
     ],
 )
 def test_bad_settings_are_refused(tts, settings, message):
@@ -191,52 +192,6 @@ def test_bad_settings_are_refused(tts, settings, message):
 def test_cuda_generates(tts, compile_config):
     output = copy.deepcopy(tts).cuda().generate(**prompt(), seed=0, compile_config=compile_config)
     assert len(output.audio[0]) == output.durations[0, 0].sum() * HOP
-
-
-class TestLongText:
-    def test_it_splits_at_sentences(self):
-        text = '\ufeffDr. Who met J. Smith at 3.5 km. “Really?” she said.\r\nYes!" He left'
-        text += "\r\n\r\n* * *\n\n1. One\n2. The end"
-        parts = ["Dr. Who met J. Smith at 3.5 km.", "“Really?” she said.", 'Yes!"', "He left", "1. One", "2. The end"]
-        assert split_text(text, str, 100) == parts
-
-    def test_a_long_sentence_splits_at_clauses_then_words_and_loses_none(self):
-        text = "One two three, four five six seven eight nine ten; " + "x" * 30
-        parts = split_text(text, str, 20)
-        assert parts[0] == "One two three,"
-        assert max(map(len, parts)) <= 20
-        assert "".join(parts).replace(" ", "") == text.replace(" ", "")
-
-    @pytest.mark.parametrize("voice", [None, speech(100_000).numpy()])
-    def test_it_keeps_one_voice(self, tts, voice, monkeypatch):
-        calls, generate = [], biased(tts, end=-30).generate
-        monkeypatch.setattr(tts, "generate", lambda **inputs: calls.append(inputs) or generate(**inputs))
-        assert [part.text for part in lace_hf.speak(tts, "One. Two. Three.", voice, seed=0)] == [
-            "One.",
-            "Two.",
-            "Three.",
-        ]
-        references = [call.get("reference_codes") for call in calls]
-        assert references[1] is references[2] is not None
-        assert references[0] is (None if voice is None else references[1])
-        assert calls[1]["reference_durations"][0, 0].sum() <= 225
-
-    def test_a_short_first_sentence_gives_way_to_a_longer_reference(self, tts, monkeypatch):
-        steady = biased(tts, end=-30)
-        steady.duration_head.bias.data[2] += 30
-        # Each segment lasts 3 frames, or 0.04 s. The fourth sentence is the first of 1.5 s or more.
-        segments, references, spoken = iter([5, 3, 10, 40, 50, 2]), [], []
-
-        def generate(**inputs):
-            references.append(inputs.get("reference_codes"))
-            spoken.append(steady.generate(**inputs, max_new_tokens=next(segments)))
-            return spoken[-1]
-
-        monkeypatch.setattr(tts, "generate", generate)
-        parts = list(lace_hf.speak(tts, "This is a sentence. " * 6, seed=0))
-        assert [len(part.audio) / 24_000 for part in parts] == [0.2, 0.12, 0.4, 1.6, 2, 0.08]
-        assert references[0] is None
-        assert [each.tolist() for each in references[1:]] == [spoken[n].audio_codes.tolist() for n in (0, 0, 2, 3, 3)]
 
 
 class TestCommand:
@@ -258,6 +213,8 @@ class TestCommand:
         [
             (" ", "", "text is empty"),
             ("?! ...", "", "no phonemes"),
+            ("Hi. 你好", "", "Chinese"),
+            ("Hi.", "--format flac", "suffix"),
             ("Hi.", "--voice silent.wav", "silent"),
             ("Hi.", "--voice short.wav", "too short"),
             ("Hi.", "--model lace-mini", "not a text-to-speech model"),

@@ -13,7 +13,9 @@ from training.halve import halve
 from training.loop.optimizers import learning_rate
 from training.loop.recipe import read_recipe
 from training.tts.aligner import Aligner
-from training.tts.task import TTSRecipe, TTSTask
+from training.tts.recipe import TTSRecipe
+from training.tts.sounds import CodeCounts, LatentMeans, Utterance
+from training.tts.task import TTSTask
 
 from .corpora import TEXTS, tokenize
 from .helpers import tiny_codec
@@ -37,8 +39,7 @@ def test_a_tiny_model_learns_to_give_back_its_sentences_from_the_text_alone(corp
     assert curve(tmp_path / "run", "validation/loss")[-1] < 0.1
     assert "spoken" in tracked(tmp_path / "run").Tags()["audio"]
     model, rows = lace_hf.load_tts(tmp_path / "run/model"), read_tokens(corpus / "tokens")[0]
-    # A random codec repeats codes beyond `max_duration`, so its true tokens need the guard off.
-    output = model.generate(**model.config.processor()(TEXTS), do_sample=False, limit_holds=False)
+    output = model.generate(**model.config.processor()(TEXTS), do_sample=False)
     assert output.stop_reasons == ["end"] * 4
     for index, row in enumerate(rows.select(range(4))):
         assert output.audio_codes[index, :, : row["num_segments"]].tolist() == row["audio_codes"]
@@ -85,7 +86,8 @@ def test_training_checks_the_record(corpus, tmp_path):
         (f"codec={tmp_path}/other", "another codec"),
         ("codec=null", "local codec"),
         (f"data.tokens={unaligned}", "not aligned"),
-        (f"data.validation_tokens={unaligned}", "other options"),
+        (f"data.validation_tokens={unaligned}", "not aligned"),
+        (f"data.validation_tokens={tokenize(corpus, tmp_path / 'sparse', '--compression-rate 0.3')}", "other options"),
         ("token_options.compression_rate=0.5", "needs tokens with compression_rate=0.5"),
         (f"data.tokens={tmp_path}/audio", "not a token set"),
         ("data.max_seconds=0.1", "No clip is left"),
@@ -130,6 +132,7 @@ def test_the_mini_recipe_learns_and_is_stored_without_its_codec(corpus, mini, tm
         f"tokenize {corpus}/audio {tmp_path}/tokens --model lace-mini --num-quantizers 4 --compression-rate 0.5".split()
     )
     arguments = [f"data.tokens={tmp_path}/tokens", f"output_dir={tmp_path}/run", *TINY, "steps=120", "log_every=5"]
+    arguments += ["mixed_precision=no", "optimizer.learning_rate=6e-3"]
     train_here("lace-mini-tts.yaml", *arguments, "data.default_speaker='0'")
     for name in ("code_loss", "move_loss"):
         assert curve(tmp_path / "run", f"train/{name}")[-1] < curve(tmp_path / "run", f"train/{name}")[0] / 2
@@ -145,17 +148,23 @@ def test_only_the_default_speaker_goes_without_a_reference(corpus, tmp_path):
     assert sorted(batch["durations"][has_reference, 0].sum(-1).tolist()) == [22, 25]
 
 
-def test_the_aligner_finds_the_true_places_from_the_tokens_alone():
-    """Each of 12 symbols has 3 codes of its own, but a fifth of the codes are noise. Symbol 1 takes no time."""
+@pytest.mark.parametrize("by", ["codes", "latents"])
+def test_the_aligner_finds_the_true_places_from_the_tokens_alone(by):
+    """Each of 12 symbols has 3 codes or a point of its own, under much noise. Symbol 1 takes no time."""
     rng, utterances, truths = np.random.default_rng(0), [], []
+    points = rng.normal(size=(13, 8))
     for _ in range(150):
-        ids = rng.permutation(np.arange(1, 13))[: rng.integers(5, 12)]
-        places = np.pad(ids, 1)
+        places = np.pad(rng.permutation(np.arange(1, 13))[: rng.integers(5, 12)], 1)
         truths.append(np.repeat(np.arange(len(places)), rng.integers(2, 7, len(places)) * (places != 1)))
-        codes = 3 * places[truths[-1]] + rng.integers(3, size=(2, len(truths[-1])))
-        utterances.append((ids, np.where(rng.random(codes.shape) < 0.2, rng.integers(39, size=codes.shape), codes)))
-    aligner = Aligner.fit(utterances, symbols=13, size=39)
-    moves = [aligner.moves(*utterance) for utterance in utterances]
-    assert [each.sum() for each in moves] == [len(ids) + 2 for ids, _ in utterances]
+        symbols = places[truths[-1]]
+        codes = 3 * symbols[:, None] + rng.integers(3, size=(len(symbols), 2))
+        codes = np.where(rng.random(codes.shape) < 0.2, rng.integers(39, size=codes.shape), codes)
+        # One direction varies far more than the symbols do, as a pitch does.
+        latents = points[symbols] + rng.normal(size=(len(symbols), 8)) * [9, *[0.4] * 7]
+        utterances.append(Utterance(places, codes if by == "codes" else latents))
+    sounds = CodeCounts(np.full((2, 39, 13), 1 / 39)) if by == "codes" else LatentMeans(np.zeros((13, 8)), np.eye(8))
+    aligner = Aligner.flat(sounds, symbols=13).fit(utterances, rounds=20)
+    moves = list(map(aligner.moves, utterances))
+    assert [each.sum() for each in moves] == [len(each.places) for each in utterances]
     assert (np.concatenate([each.cumsum() - each for each in moves]) == np.concatenate(truths)).mean() > 0.95
-    assert aligner.moves(np.full(50, 2), utterances[0][1][:, :3]).tolist() == [4, 4, 4]
+    assert aligner.moves(Utterance(np.full(52, 2), utterances[0].features[:3])).tolist() == [4, 4, 4]

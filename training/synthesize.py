@@ -20,6 +20,7 @@ import numpy as np
 from huggingface_hub import hf_hub_download
 from tqdm.auto import tqdm
 
+from lace_hf import normalize_text
 from lace_hf.audio import AudioProperties, AudioWriter, Samples
 from lace_hf.hub.errors import hub_errors
 from lace_hf.utils.atomic import atomic_file, open_output
@@ -47,18 +48,21 @@ class Clip(NamedTuple):
     text_normalized: str
 
 
-def plan_clips(lines: Sequence[str], voices: Sequence[str], sentences: int | None, held_out: int) -> list[Clip]:
+def plan_clips(
+    lines: Sequence[str], voices: Sequence[str], sentences: int | None, held_out: int, long_every: int = 0
+) -> list[Clip]:
     """Who reads what. The voices take turns at the training sentences, and each reads all that are held out.
 
     Args:
         sentences: The most to train on.
         held_out: For validation and for testing, this many whole sentences of 5 to 15 words each.
+        long_every: Of this many training clips, one goes on with a second line, so that a model meets long texts.
     """
     by_words = {tuple(re.findall(r"\w+", line.lower())): " ".join(line.split()) for line in lines}
     texts = [text for words, text in by_words.items() if words]
     random.Random(0).shuffle(texts)
     aside = [text for text in texts if _WHOLE_SENTENCE.fullmatch(text)][: 2 * held_out]
-    training = [text for text in texts if text not in aside][:sentences]
+    training = list(_with_long_ones([text for text in texts if text not in aside], long_every))[:sentences]
     if len(aside) < 2 * held_out or not training:
         raise ValueError(
             f"The text needs {2 * held_out} lines that are whole sentences of 5 to 15 words, and more to train on. "
@@ -72,6 +76,12 @@ def plan_clips(lines: Sequence[str], voices: Sequence[str], sentences: int | Non
                     yield Clip(f"{split}/{voice}/{index:06}.flac", voice, text)
 
     return list(clips())
+
+
+def _with_long_ones(texts: list[str], every: int) -> Iterator[str]:
+    rest = iter(texts)
+    for number, text in enumerate(rest, 1):
+        yield f"{text} {next(rest, '')}".rstrip() if every and number % every == 0 else text
 
 
 def write_clips(clips: Sequence[Clip], folder: Path, readers: dict[str, Reader]) -> None:
@@ -112,7 +122,7 @@ def piper_reader(voice: str) -> Reader:
     style = SynthesisConfig(noise_scale=_VARIATION, noise_w_scale=_VARIATION, volume=0.5)
 
     def read(text: str) -> tuple[Samples, int]:
-        chunks = [chunk.audio_float_array for chunk in piper.synthesize(text, style)]
+        chunks = [chunk.audio_float_array for chunk in piper.synthesize(normalize_text(text), style)]
         return np.concatenate(chunks), piper.config.sample_rate
 
     return read
@@ -125,9 +135,10 @@ def main() -> None:
     parser.add_argument("--voices", nargs="+", choices=VOICES, default=["ljspeech", "john"])
     parser.add_argument("--sentences", type=int, help="the most to train on (default: all)")
     parser.add_argument("--held-out", type=int, default=100, help="sentences for validation, and as many for testing")
+    parser.add_argument("--long-every", type=int, default=0, metavar="N", help="one training clip in N has two lines")
     arguments = parser.parse_args()
     lines, voices = arguments.text.read_text(encoding="utf-8-sig").splitlines(), list(dict.fromkeys(arguments.voices))
-    clips = plan_clips(lines, voices, arguments.sentences, arguments.held_out)
+    clips = plan_clips(lines, voices, arguments.sentences, arguments.held_out, arguments.long_every)
     write_clips(clips, arguments.folder, {voice: piper_reader(voice) for voice in voices})
 
 

@@ -18,7 +18,8 @@ def main() -> None:
     with needs_extra("train"):
         from training.loop.recipe import parse_recipe
         from training.loop.trainer import train
-        from training.tts.task import TTSRecipe, TTSTask
+        from training.tts.recipe import TTSRecipe
+        from training.tts.task import TTSTask
 
     recipe = parse_recipe(TTSRecipe, __doc__)
     train(recipe, lambda: TTSTask(recipe))

@@ -5,7 +5,7 @@ from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..audio import AudioProperties, AudioWriter, Samples, read_mono
+from ..audio import OUTPUT_FORMATS, AudioProperties, AudioWriter, Samples, read_mono
 from ..codec.configuration_lace_codec import LaceCodecConfig
 from ..codec.loading import load_codec, load_named_codec
 from ..hub.bundled import DEFAULT_CODEC, DEFAULT_TTS, MINI_VOICES
@@ -15,6 +15,7 @@ from ..tts.loading import load_tts
 from ..utils.atomic import check_free, open_output
 from ..utils.processes import processes
 from .options import Action, add_codec_options, add_device, add_force, add_model, codec_options, model_files
+from .pipes import PIPE, output_of
 
 # The paper's best setting for TTS. With no anchor, the union of the layers' boundaries is nearly every frame.
 _TTS_RATE = 0.7
@@ -79,7 +80,9 @@ def _with_tts_defaults(options: Overrides, config: LaceCodecConfig) -> Overrides
 def speak(parser: ArgumentParser) -> Action:
     """Say a text with a TTS model, sentence by sentence and in one voice."""
     parser.add_argument("text", help="what to say, or - to read it from standard input")
-    parser.add_argument("output", type=Path, help="the audio file; its suffix chooses the format")
+    hint = "the audio file, whose suffix chooses the format; or - for standard output, written as it is generated"
+    parser.add_argument("output", help=hint)
+    parser.add_argument("--format", choices=OUTPUT_FORMATS, help="for standard output (default: wav)")
     add_model(parser, DEFAULT_TTS)
     parser.add_argument("--voice", metavar="REF", help=f"a clip of 3 s or more, or one of {', '.join(MINI_VOICES)}")
     parser.add_argument("--seed", type=int, help="makes the speech repeatable")
@@ -89,26 +92,32 @@ def speak(parser: ArgumentParser) -> Action:
     def run(arguments: Namespace) -> None:
         reference = arguments.voice and MINI_VOICES.get(arguments.voice.lower(), arguments.voice)
         sources = [reference] * bool(reference) + [sys.stdin.buffer] * (arguments.text == "-")
-        check_free(arguments.output, arguments.force, sources + model_files(arguments))
+        target = output_of(arguments.output)
+        if isinstance(target, Path):
+            if arguments.format:
+                raise ValueError("--format is for standard output. A file's suffix chooses its format.")
+            check_free(target, arguments.force, sources + model_files(arguments))
+        kind = target.suffix[1:] if isinstance(target, Path) else arguments.format or "wav"
         text = sys.stdin.buffer.read().decode("utf-8-sig") if arguments.text == "-" else arguments.text
         model = load_tts(arguments.model).to(arguments.device)
         rate, seconds = model.config.codec_config.sampling_rate, 0.0
         voice = read_mono(reference, rate) if reference else None
 
+        parts = speaking.speak(model, text, voice, arguments.seed, stream=arguments.output == PIPE)
+
         def spoken() -> Iterator[Samples]:
             nonlocal seconds
-            for part in speaking.speak(model, text, voice, arguments.seed):
+            for part in parts:
                 seconds += len(part.audio) / rate
                 if part.stop_reason == "length":
                     _warn(f"the model did not stop by itself on {part.text!r}. Try another --seed.")
                 yield part.audio[:, None]
 
         private = [source for source in sources if source not in MINI_VOICES.values()]
-        with open_output(arguments.output, arguments.force, private) as stream:
-            AudioWriter(stream, str(arguments.output), arguments.output.suffix[1:], AudioProperties(rate)).write(
-                spoken()
-            )
-        print(f"{arguments.output}: {seconds:.2f} s of synthetic speech")
+        with open_output(target, arguments.force, private) as stream:
+            AudioWriter(stream, arguments.output, kind, AudioProperties(rate)).write(spoken())
+        report = sys.stderr if arguments.output == PIPE else sys.stdout
+        print(f"{arguments.output}: {seconds:.2f} s of synthetic speech", file=report)
 
     return run
 

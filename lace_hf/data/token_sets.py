@@ -210,7 +210,10 @@ def _claim(folder: Path, record: dict[str, Any], codec: LaceCodecModel, source: 
         shutil.rmtree(left_by_a_kill)
 
 
-def _write_file(path: Path, clips: datasets.Dataset, coder: ClipCoder, progress: tqdm) -> None:
+def code_rows(
+    clips: datasets.Dataset, coder: ClipCoder, progress: tqdm
+) -> tuple[list[dict[str, Any]], list[tuple[str, str]]]:
+    """A token set's rows for these clips of `load_speech`, and the id and fault of each clip that has none."""
     results = {}
     for index, result in coder.code(clip["audio"] for clip in clips):
         results[index] = result
@@ -223,6 +226,11 @@ def _write_file(path: Path, clips: datasets.Dataset, coder: ClipCoder, progress:
             unreadable.append((clip["id"], result.replace(where, "")))
         else:
             rows.append({"id": clip["id"], "speaker_id": clip["speaker_id"], "text": clip["text_normalized"], **result})
+    return rows, unreadable
+
+
+def _write_file(path: Path, clips: datasets.Dataset, coder: ClipCoder, progress: tqdm) -> None:
+    rows, unreadable = code_rows(clips, coder, progress)
     schema = _SCHEMA.append(pa.field("input_ids", pa.list_(pa.int32()))) if coder.flat else _SCHEMA
     schema = schema.with_metadata({_UNREADABLE: json.dumps(unreadable), _AUDIO: _audio_checksum(clips, unreadable)})
     sources = [clip["audio"]["path"] for clip in clips if clip["audio"]["bytes"] is None]

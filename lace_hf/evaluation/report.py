@@ -83,7 +83,7 @@ def _notes(results: Mapping[str, Any]) -> Iterable[str]:
     if (batch_size := results["setup"]["system"].get("batch_size", 1)) > 1:
         yield f"Clips were coded in batches of up to {int(batch_size)}, which changes their tokens."
     if any(metric["low"] is not None for metric in results["metrics"].values()):
-        yield "The ranges are 95% intervals, bootstrapped by speaker."
+        yield "The ranges are 95% intervals, bootstrapped by speaker, or by clip where there is one speaker."
     for name, model in results["setup"]["scorers"].items():
         if model:
             yield f"{COLUMNS[name].heading} is by {escape(model)}."

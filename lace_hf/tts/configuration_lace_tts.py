@@ -34,6 +34,8 @@ class LaceTTSConfig(InstalledCode, PreTrainedConfig):
         hidden_size, num_hidden_layers, num_attention_heads, intermediate_size, dropout: Those of the decoder.
         duration_loss_weight: The weight of the durations' focal loss. That of the codes' cross-entropy is 1.
         focal_gamma: The focal loss's exponent. 0 makes it a cross-entropy.
+        layer_loss_decay: In the codes' cross-entropy, each layer counts this many times the one before it. Under 1, a
+            small model spends more of itself on the first layers, which carry the words.
         track_phonemes: Each step is told its phoneme and predicts when to move on, so no word is lost or looped.
         tie_codewords: Codes enter and leave as the codec's codewords, not through free tables.
         hold_token: Repeating a layer's last code is a choice with a logit of its own.
@@ -55,6 +57,7 @@ class LaceTTSConfig(InstalledCode, PreTrainedConfig):
     dropout: float | int = 0.1
     duration_loss_weight: float | int = 3.0
     focal_gamma: float | int = 2.0
+    layer_loss_decay: float | int = 1.0
     track_phonemes: bool = False
     tie_codewords: bool = False
     hold_token: bool = False

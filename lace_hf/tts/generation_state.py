@@ -8,6 +8,8 @@ from .sampling import Sampling, draw_codes, draw_durations, draw_moves
 from .steps import Logits
 
 _UNKNOWN = 2**31
+# For each frame that a hold lasts past `max_duration`. Two real segments in a row can have one code, so it is finite.
+_HOLD_PENALTY = 0.25
 
 
 class GenerationState:
@@ -40,6 +42,7 @@ class GenerationState:
         self.held_frames = max_frames.new_zeros(batch_size, num_layers)
         self.lengths = torch.full_like(max_frames, _UNKNOWN)
         self.was_cut_off = torch.zeros_like(max_frames, dtype=torch.bool)
+        self.was_stopped = self.was_cut_off.clone()
 
     def advance(self, step_logits: Logits) -> None:
         """Draw one step."""
@@ -54,8 +57,7 @@ class GenerationState:
         may_end = step > 0 and step_logits.moves is None
         logits[:, int(may_end) :, end] = -torch.inf
         if self.sampling.limit_holds:
-            is_held_too_long = (self.held_frames + durations > max_duration) & (self.layers > 0)
-            penalty = torch.where(is_held_too_long, -torch.inf, 0)
+            penalty = -_HOLD_PENALTY * (self.held_frames + durations - max_duration).clamp(min=0) * (self.layers > 0)
             logits.scatter_add_(-1, previous.clamp(max=end)[..., None], penalty[..., None])
         codes = draw_codes(logits, self.codes[..., :step], self.sampling, self.generator)
 
@@ -74,6 +76,12 @@ class GenerationState:
         self.durations[:, step] *= step < self.lengths
         self.moves[:, step] *= step < self.lengths
         self.step += 1
+
+    def stop(self, items: torch.Tensor) -> None:
+        """End the `(batch,)` items after the segment that was just begun. Their deeper layers still finish."""
+        stops = items & (self.lengths == _UNKNOWN)
+        self.was_stopped |= stops
+        self.lengths = self.lengths.masked_fill(stops, self.step)
 
     def _draw_move(self, logits: torch.Tensor) -> None:
         """From `(batch, max_duration, moves)` logits, given the duration that this step has drawn."""
@@ -95,3 +103,15 @@ class GenerationState:
         """Codes and durations, both `(batch, layers, segments)`."""
         codes = undo_delay(self.codes, self.lengths)
         return codes, self.durations[:, None, : codes.shape[-1]].expand_as(codes).contiguous()
+
+    def newest_segment(self) -> torch.Tensor | None:
+        """`(batch, layers + 1)`: the codes and the duration of the segment that the last step made whole, if any."""
+        index = self.step - len(self.layers)
+        if index < 0 or not (durations := self.durations[:, index, None]).any():
+            return None
+        return torch.cat([self.codes[:, self.layers, index + self.layers] * durations.sign(), durations], -1)
+
+    def stop_reasons(self) -> list[str]:
+        """For each item, as in `LaceSpeechOutput`."""
+        flags = zip(self.was_stopped.tolist(), self.was_cut_off.tolist(), strict=True)
+        return ["stopped" if was_stopped else "length" if was_cut_off else "end" for was_stopped, was_cut_off in flags]

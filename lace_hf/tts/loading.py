@@ -1,18 +1,20 @@
 """A TTS model from the name that a user gives. No code from the model's folder ever runs."""
 
 import os
+from typing import Any
 
 from ..codec.configuration_lace_codec import LaceCodecConfig
 from ..codec.loading import load_codec
 from ..codec.modeling_lace_codec import LaceCodecModel
 from ..hub.bundled import BUNDLED_CODECS, BUNDLED_MODELS
-from ..hub.loading import load_strictly, own_config
+from ..hub.loading import load_strictly, own_config, own_fields
 from ..hub.source import Source
+from ..utils.names import check_names
 from .configuration_lace_tts import LaceTTSConfig
 from .modeling_lace_tts import LaceTTSForCausalLM
 
 
-def load_model(name: str | os.PathLike[str]) -> LaceCodecModel | LaceTTSForCausalLM:
+def load_model(name: str | os.PathLike[str], **tts_fields: Any) -> LaceCodecModel | LaceTTSForCausalLM:
     """Load a TTS model by its bundled name, a folder or a Hub id, or else whatever `load_codec` takes."""
     source = None if name in BUNDLED_CODECS else Source.named(BUNDLED_MODELS.get(str(name), name))
     settings = source.settings("config.json") if source and source.has("config.json") else {}
@@ -21,12 +23,17 @@ def load_model(name: str | os.PathLike[str]) -> LaceCodecModel | LaceTTSForCausa
     source.file("generation_config.json")
     codec_config = own_config(LaceCodecConfig, settings.get("codec_config") or {})
     return load_strictly(
-        LaceTTSForCausalLM, own_config(LaceTTSConfig, settings | {"codec_config": codec_config}), source
+        LaceTTSForCausalLM, own_config(LaceTTSConfig, settings | tts_fields | {"codec_config": codec_config}), source
     )
 
 
-def load_tts(name: str | os.PathLike[str]) -> LaceTTSForCausalLM:
-    """Load a TTS model by its bundled name, a folder, or a Hub id with an optional `@revision`."""
-    if not isinstance(model := load_model(name), LaceTTSForCausalLM):
+def load_tts(name: str | os.PathLike[str], **config_fields: Any) -> LaceTTSForCausalLM:
+    """Load a TTS model by its bundled name, a folder, or a Hub id with an optional `@revision`.
+
+    Args:
+        config_fields: Fields of `LaceTTSConfig`, in place of the saved ones.
+    """
+    check_names(config_fields, own_fields(LaceTTSConfig), "config field")
+    if not isinstance(model := load_model(name, **config_fields), LaceTTSForCausalLM):
         raise ValueError(f"{name} is a codec, not a text-to-speech model.")
     return model

@@ -30,21 +30,24 @@ class Targets(NamedTuple):
         return ((self.durations > 0) & (first_labels != IGNORED)).nonzero(as_tuple=True)
 
 
-def speech_losses(logits: Logits, targets: Targets, focal_gamma: float) -> dict[str, torch.Tensor]:
+def speech_losses(logits: Logits, targets: Targets, focal_gamma: float, layer_decay: float) -> dict[str, torch.Tensor]:
     """The paper's two terms: the codes' cross-entropy and the durations' focal loss."""
     segments = targets.labelled_segments()
     return {
-        "code_loss": _code_loss(logits.codes, targets.labels, (targets.durations > 0).sum(-1)),
+        "code_loss": _code_loss(logits.codes, targets.labels, (targets.durations > 0).sum(-1), layer_decay),
         "duration_loss": focal_loss(logits.durations[segments], targets.durations[segments] - 1, focal_gamma),
     }
 
 
-def _code_loss(logits: torch.Tensor, labels: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
+def _code_loss(logits: torch.Tensor, labels: torch.Tensor, lengths: torch.Tensor, layer_decay: float) -> torch.Tensor:
     """The mean cross-entropy of `(batch, layers, segments)` labels, and of the end token after `(batch,)` `lengths`."""
     targets = apply_delay(labels, lengths, IGNORED, IGNORED)[..., : logits.shape[1]].transpose(0, 1)
     targets[0, torch.arange(len(lengths)), lengths] = logits.shape[-1] - 1
     # Tied heads lay their logits out layer by layer, so this order spares them a copy.
-    return F.cross_entropy(logits.permute(2, 0, 1, 3).flatten(0, 2).float(), targets.flatten(), ignore_index=IGNORED)
+    by_layer = logits.permute(2, 0, 1, 3).flatten(0, 2).float()
+    losses = F.cross_entropy(by_layer, targets.flatten(), ignore_index=IGNORED, reduction="none").view(targets.shape)
+    weights = layer_decay ** torch.arange(len(targets), device=logits.device)[:, None, None] * (targets != IGNORED)
+    return (weights * losses).sum() / weights.sum()
 
 
 def focal_loss(logits: torch.Tensor, targets: torch.Tensor, gamma: float) -> torch.Tensor:

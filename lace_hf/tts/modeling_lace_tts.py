@@ -23,7 +23,8 @@ from .aids import Aid, build_aids, build_code_layers
 from .aids.guidance import TextDropout
 from .configuration_lace_tts import LaceTTSConfig
 from .delay import apply_delay
-from .generation_lace_tts import LaceGenerationMixin, generation_config_for
+from .generation_lace_tts import LaceGenerationMixin
+from .generation_settings import generation_config_for
 from .losses import Targets, speech_losses
 from .steps import Logits, Prompt, PromptParts, Reference, Steps
 
@@ -146,8 +147,8 @@ class LaceTTSForCausalLM(InstalledCode, LaceGenerationMixin, PreTrainedModel):  
         self,
         values: torch.Tensor | None,
         mask: torch.Tensor | None,
-        codes: torch.Tensor | None,
-        durations: torch.Tensor | None,
+        codes: torch.Tensor | None = None,
+        durations: torch.Tensor | None = None,
     ) -> Reference:
         """The reference as tokens, however `forward` was given it."""
         if values is not None:
@@ -170,7 +171,7 @@ class LaceTTSForCausalLM(InstalledCode, LaceGenerationMixin, PreTrainedModel):  
         if (longest := int(text_mask.sum(-1).max())) > self.config.max_phonemes:
             raise ValueError(
                 f"The text has {longest:,} phoneme symbols, and the model takes {self.config.max_phonemes}. "
-                "Split it into sentences, as `lace speak` and lace_hf.speak do."
+                "Split it into sentences, as `generate` does."
             )
         if reference is not None and len(reference[0]) != len(input_ids):
             raise ValueError(f"There are {len(reference[0])} references for {len(input_ids)} texts.")
@@ -221,7 +222,7 @@ class LaceTTSForCausalLM(InstalledCode, LaceGenerationMixin, PreTrainedModel):  
         return Logits(durations=self.duration_head(hidden), **logits)
 
     def _losses(self, logits: Logits, targets: Targets) -> dict[str, Any]:
-        terms = speech_losses(logits, targets, self.config.focal_gamma)
+        terms = speech_losses(logits, targets, self.config.focal_gamma, self.config.layer_loss_decay)
         for aid in self.aids:
             terms |= aid.losses(logits, targets)
         weights = {"duration_loss": self.config.duration_loss_weight}

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from transformers import BatchFeature, ProcessorMixin, TensorType
 
 from ..audio import Samples
@@ -51,16 +52,22 @@ class LaceTTSProcessor(InstalledCode, ProcessorMixin):
             raise ValueError("There is no text.")
         inputs = dict(self.tokenizer(texts, padding=True))
         if audio is not None:
-            whole = self.feature_extractor(audio, sampling_rate=sampling_rate, padding=padding)
-            clips = zip(whole["input_values"], whole["padding_mask"].sum(-1), strict=True)
-            cuts = [self._cut(clip[0, :length]) for clip, length in clips]
-            if len(cuts) not in (1, len(texts)):
-                raise ValueError(
-                    f"There are {len(cuts)} reference clips for {len(texts)} texts. Give one, or one each."
-                )
-            batch = self.feature_extractor(cuts * (len(texts) // len(cuts)), sampling_rate=sampling_rate)
-            inputs |= {"reference_values": batch["input_values"], "reference_mask": batch["padding_mask"]}
+            inputs["reference_values"], inputs["reference_mask"] = self.references(
+                audio, sampling_rate, len(texts), padding
+            )
         return BatchFeature(inputs, tensor_type=return_tensors)
+
+    def references(
+        self, audio: Any, sampling_rate: int | None, count: int, padding: bool | str = True
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The `reference_values` and `reference_mask` for `count` texts."""
+        whole = self.feature_extractor(audio, sampling_rate=sampling_rate, padding=padding)
+        clips = zip(whole["input_values"], whole["padding_mask"].sum(-1), strict=True)
+        cuts = [self._cut(clip[0, :length]) for clip, length in clips]
+        if len(cuts) not in (1, count):
+            raise ValueError(f"There are {len(cuts)} reference clips for {count} texts. Give one, or one each.")
+        batch = self.feature_extractor(cuts * (count // len(cuts)), sampling_rate=sampling_rate, return_tensors="pt")
+        return batch["input_values"], batch["padding_mask"]
 
     def to_dict(self) -> dict[str, Any]:
         """The fields that are saved, with the `auto_map` that `AutoProcessor` looks for."""

@@ -17,7 +17,7 @@ class Sampling:
         do_sample: False takes the likeliest code and duration.
         temperature, top_p, top_k: For codes and durations alike. A `top_k` of 0 is no limit.
         guidance_scale: Above 1, codes are pushed away from those of a blank text (classifier-free guidance).
-        limit_holds: Below the first layer, a code may not last longer than the codec's `max_duration`.
+        limit_holds: Below the first layer, a code gets less likely the longer it lasts past `max_duration`.
         protect_end: The end token is drawn at its own probability, so the nucleus cannot cut it off.
         protect_timing: Durations, and whether a layer repeats its code, are drawn at their own probabilities too. A low
             temperature then makes the codes surer, without making the speech drone.

@@ -1,64 +1,107 @@
 """Text of any length to speech in one voice."""
 
-import math
-from collections.abc import Iterator, Mapping
+import itertools
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
+import torch
 from tqdm.auto import tqdm
 
 from ..audio import Samples
-from ..codec.tokens import union_align
+from ..codec.modeling_lace_codec import LaceCodecModel
+from ..codec.tokens import LaceTokens
+from .generation_loop import Call
+from .generation_settings import resolve
 from .modeling_lace_tts import LaceTTSForCausalLM
-from .processing_lace_tts import REFERENCE_SECONDS
-from .text.phonemes import phonemize
-from .text.sentences import split_text
+from .narration import Narration, overall_reason
+from .text.normalization import read_sentences
+from .tokenization_lace import refuse_mute
 
-# About twelve seconds of speech. Longer parts than a model was trained on make it lose its place.
-_LONGEST_PART = 200
-_GOOD_REFERENCE_SECONDS = 1.5
+_SENTENCE_PAUSE_SECONDS = 0.25
+_BLOCK_PAUSE_SECONDS = 0.6
+# A stream's first piece is short, so that sound starts soon. Later ones grow, as each decodes its past again.
+_FIRST_PIECE_SECONDS = 0.5
+_LONGEST_PIECE_SECONDS = 2.0
 
 
 class SpokenPart(NamedTuple):
-    """A sentence or a piece of one, its `(samples,)` audio, and why it stopped: `"end"` or `"length"`."""
+    """A sentence as it was written, `(samples,)` audio, and why the model stopped: `"end"` or `"length"`.
+
+    In a stream, a sentence comes in several pieces, and all but its last have the `stop_reason` None.
+    """
 
     text: str
     audio: Samples
-    stop_reason: str
+    stop_reason: str | None
 
 
 def speak(
-    model: LaceTTSForCausalLM, text: str, voice: Samples | None = None, seed: int | None = None, **settings: Any
+    model: LaceTTSForCausalLM,
+    text: str,
+    voice: Samples | None = None,
+    seed: int | None = None,
+    *,
+    stream: bool = False,
+    **settings: Any,
 ) -> Iterator[SpokenPart]:
-    """Speak `text` sentence by sentence.
+    """Speak `text` sentence by sentence. Each but the last ends in a pause, which is longer after a paragraph.
 
     Args:
         model: The TTS model.
-        text: Any length.
-        voice: A `(samples,)` reference clip at the codec's sampling rate. Without one, the model picks a voice for the
-            first sentence. The longest sentence so far is then the reference, until one has lasted 1.5 s.
+        text: Plain or Markdown, of any length. `normalize_text` shows how it is read.
+        voice: A `(samples,)` reference clip at the codec's sampling rate. Without one, the model picks a voice.
         seed: Makes the speech repeatable.
-        settings: Fields of `Sampling`.
+        stream: Give the audio in pieces while it is generated. The tokens are the same, and they are decoded live.
+        settings: Fields of `Sampling`, for each sentence.
     """
-    config, processor = model.config, model.config.processor()
-    parts = split_text(text, lambda part: phonemize(part, config.language), min(_LONGEST_PART, config.max_phonemes))
-    # A text that cannot be said is refused now, not after the sentences before it.
-    inputs = [processor(part) for part in parts or [text]]
-    frames = math.ceil(REFERENCE_SECONDS * config.codec_config.frame_rate)
-    reference: dict[str, Any] = {}
-    if voice is not None:
-        voiced = processor(parts[0], voice, config.codec_config.sampling_rate)
-        reference = _as_reference(union_align(model.codec.encode(voiced["reference_values"])), frames)
-    # A first sentence of one word is a poor reference, so a longer one takes its place.
-    longest, enough = 0, _GOOD_REFERENCE_SECONDS * config.codec_config.sampling_rate
-    for index, part in enumerate(tqdm(parts, "Speaking", unit="sentence", delay=2, leave=False)):
-        output = model.generate(**inputs[index], **reference, seed=None if seed is None else seed + index, **settings)
-        if voice is None and len(output["audio"][0]) > longest and longest < enough:
-            reference, longest = _as_reference(output, frames), len(output["audio"][0])
-        yield SpokenPart(part, output["audio"][0].cpu().numpy(), output["stop_reasons"][0])
+    processor, rate = model.config.processor(), model.config.codec_config.sampling_rate
+    read = (
+        (each, processor.tokenizer.symbols_of(words)) for each, words in read_sentences(text, model.config.language)
+    )
+    sentences = ((each, processor.tokenizer.convert_tokens_to_ids(symbols)) for each, symbols in read if symbols)
+    first = next(sentences, None) or refuse_mute(text)
+    reference = None if voice is None else model.reference_tokens(*processor.references(voice, rate, 1))
+    call = Call.of(model, resolve(model.generation_config, None, settings), seed)
+    narration = Narration(call, reference)
+    with tqdm(desc="Speaking", total=len(text), unit="char", delay=2, leave=False) as progress:
+        for (sentence, ids), following in itertools.pairwise(itertools.chain([first], sentences, [None])):
+            reasons: list[str] = []
+            segments = _segments(narration, torch.tensor(ids), reasons)
+            pieces = _decoded_live(model.codec, segments) if stream else [(_decoded(model.codec, segments), True)]
+            pause = _BLOCK_PAUSE_SECONDS if sentence.ends_block else _SENTENCE_PAUSE_SECONDS
+            for audio, is_last in pieces:
+                samples = np.pad(audio.cpu().numpy(), (0, round(pause * rate) if is_last and following else 0))
+                yield SpokenPart(sentence.text, samples, overall_reason(reasons) if is_last else None)
+            progress.update(len(sentence.text))
 
 
-def _as_reference(tokens: Mapping[str, Any], frames: int) -> dict[str, Any]:
-    """The keywords of `generate` for the first `frames` of one item's aligned tokens."""
-    is_kept = tokens["durations"][0, 0].cumsum(0) <= frames
-    codes, durations = tokens["audio_codes"][..., is_kept], tokens["durations"][..., is_kept]
-    return {"reference_codes": codes, "reference_durations": durations}
+def _segments(narration: Narration, input_ids: torch.Tensor, reasons: list[str]) -> Iterator[torch.Tensor]:
+    """Each whole `(1, layers + 1)` segment as it is drawn. Why each part stopped is added to `reasons`."""
+    for state in narration.say(input_ids):
+        if (segment := state.newest_segment()) is not None:
+            yield segment
+        if state.is_done():
+            reasons += state.stop_reasons()
+
+
+def _tokens(segments: Iterable[torch.Tensor]) -> LaceTokens:
+    rows = torch.stack(list(segments), -1)
+    return LaceTokens(rows[:, :-1], rows[:, -1:].expand_as(rows[:, :-1]))
+
+
+def _decoded(codec: LaceCodecModel, segments: Iterable[torch.Tensor]) -> torch.Tensor:
+    return codec.decode(**_tokens(segments)).audio_values[0, 0]
+
+
+def _decoded_live(codec: LaceCodecModel, segments: Iterable[torch.Tensor]) -> Iterator[tuple[torch.Tensor, bool]]:
+    """Pieces of audio, each with whether it is the last."""
+    decoder, waiting, seconds, wanted = codec.live_decoder(), list[torch.Tensor](), 0.0, _FIRST_PIECE_SECONDS
+    for segment in segments:
+        waiting.append(segment)
+        seconds += int(segment[0, -1]) / codec.config.frame_rate
+        if seconds >= wanted:
+            yield decoder.push(_tokens(waiting)), False
+            waiting, seconds, wanted = [], 0.0, min(1.25 * wanted, _LONGEST_PIECE_SECONDS)
+    rest = [decoder.push(_tokens(waiting))] if waiting else []
+    yield torch.cat([*rest, decoder.flush()]), True

@@ -1,16 +1,24 @@
 """Text to phoneme ids."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 from transformers import PreTrainedTokenizer
 
 from ..hub.auto_map import InstalledCode, auto_map
+from .text.normalization import read_sentences
 from .text.phonemes import PUNCTUATION, phonemize
 
 _PAD = "<pad>"
 # The IPA has whole Unicode blocks for its letters, modifiers and diacritics, and borrows a few letters from others.
 _IPA = [*range(ord("a"), ord("z") + 1), *range(0x250, 0x370), *map(ord, "æçðøħŋœβθχᵻᵿᵐⁿᵑᵝ123456789-^")]
 SYMBOLS = " " + PUNCTUATION + "".join(map(chr, _IPA))
+
+
+def refuse_mute(text: str) -> NoReturn:
+    """Raise the error for a text that gave no symbols."""
+    if not text.strip():
+        raise ValueError("The text is empty.")
+    raise ValueError(f"The text {text[:60]!r} has no phonemes: there is nothing in it to say.")
 
 
 class LacePhonemeTokenizer(InstalledCode, PreTrainedTokenizer):
@@ -47,15 +55,20 @@ class LacePhonemeTokenizer(InstalledCode, PreTrainedTokenizer):
         return dict(self.ids)
 
     def tokenize(self, text: str, **kwargs: Any) -> list[str]:  # type: ignore[override]
-        """The symbols of `text`."""
-        if not text.strip():
-            raise ValueError("The text is empty.")
-        phonemes = phonemize(text, self.language) if self.do_phonemize else " ".join(text.split())
+        """The symbols of `text`, as `normalize_text` reads it."""
+        if not self.do_phonemize:
+            return self._known(" ".join(text.split()), text) or refuse_mute(text)
+        sentences = (self.symbols_of(words) for _, words in read_sentences(text, self.language))
+        return [symbol for symbols in sentences if symbols for symbol in (" ", *symbols)][1:] or refuse_mute(text)
+
+    def symbols_of(self, words: str) -> list[str]:
+        """The symbols of a sentence that is normalized already. There are none if it has nothing to say."""
+        return self._known(phonemize(words, self.language), words)
+
+    def _known(self, phonemes: str, text: str) -> list[str]:
         if unknown := sorted(set(phonemes) - self.ids.keys()):
             raise ValueError(f"The phonemes of {text[:60]!r} hold symbols that the tokenizer lacks: {unknown}.")
-        if not any(map(str.isalpha, phonemes)):
-            raise ValueError(f"The text {text[:60]!r} has no phonemes: there is nothing in it to say.")
-        return list(phonemes)
+        return list(phonemes) if any(map(str.isalpha, phonemes)) else []
 
     def _convert_token_to_id(self, token: str) -> int:
         return self.ids[token]

@@ -9,13 +9,13 @@ from typing import Any
 import datasets
 import numpy as np
 import torch
-from omegaconf import MISSING
 from torch.utils.data import DataLoader
 
 from lace_hf import LacePhonemeTokenizer
+from lace_hf.audio import read_mono
 from lace_hf.segmentation.durations import stack_padded
 
-from .aligner import Aligner
+from .moves import MoveFinder
 
 
 @dataclass
@@ -24,22 +24,28 @@ class UtteranceRecipe:
 
     Attributes:
         tokens: A folder of `lace tokenize`.
+        source, split: Clips with texts, as for `load_speech`. Without `tokens`, they are tokenized in memory, which
+            suits up to a few hours. With `tokens`, they are the audio of those, which `decoder` needs.
         validation_tokens: Another, to validate on. Without it, `validation_clips` are set aside from the first.
         validation_clips: The most clips to validate on. 0 trains on every clip, and validates on none.
         batch_positions: The most positions in a batch on each process, padding included.
         max_seconds: Longer utterances are left out.
         reference_dropout: The share of utterances that get no reference, so that the model can speak without one.
         default_speaker: If given, only this speaker's utterances get none, so it is the voice without a reference.
+        align_by: For `track_phonemes`: `"latents"`, or `"codes"`, which needs far more speech.
         workers: Processes that make batches, for each training process.
     """
 
-    tokens: str = MISSING
+    tokens: str | None = None
+    source: str | None = None
+    split: str | None = None
     validation_tokens: str | None = None
     validation_clips: int = 64
     batch_positions: int = 8000
     max_seconds: float = 30.0
     reference_dropout: float = 0.1
     default_speaker: str | None = None
+    align_by: str = "codes"
     workers: int = 0
 
 
@@ -68,7 +74,11 @@ def with_phonemes(
 
 
 class Utterances:
-    """Groups utterances of similar length. Batch number n is a function of the seed and n alone."""
+    """Groups utterances of similar length. Batch number n is a function of the seed and n alone.
+
+    Args:
+        audio_rate: If given, a batch also has the `audio` of its rows, at this sampling rate.
+    """
 
     def __init__(
         self,
@@ -76,10 +86,12 @@ class Utterances:
         recipe: UtteranceRecipe,
         reference_frames: int,
         seed: int,
-        aligner: Aligner | None = None,
+        find_moves: MoveFinder | None = None,
+        audio_rate: int | None = None,
     ) -> None:
         self.rows, self.recipe, self.reference_frames = rows.with_format("numpy"), recipe, reference_frames
-        self.seed, self.aligner = seed, aligner
+        self.clips = rows.select_columns(["id", "audio", "num_samples"]) if audio_rate else rows
+        self.seed, self.find_moves, self.audio_rate = seed, find_moves, audio_rate
         self.by_speaker = defaultdict(list)
         for index, speaker in enumerate(rows["speaker_id"]):
             self.by_speaker[speaker].append(index)
@@ -105,10 +117,19 @@ class Utterances:
             item = {name: row[name] for name in ("input_ids", "audio_codes", "durations")}
             item["attention_mask"] = np.ones_like(row["input_ids"])
             item["reference_codes"], item["reference_durations"] = self._reference(index, row, rng)
-            if self.aligner:
-                item["phoneme_moves"] = self.aligner.moves(row["input_ids"], row["audio_codes"])
+            if self.find_moves:
+                item["phoneme_moves"] = self.find_moves(row)
             items.append(item)
-        return {name: stack_padded([torch.tensor(item[name]).long() for item in items]) for name in items[0]}
+        batch = {name: stack_padded([torch.tensor(item[name]).long() for item in items]) for name in items[0]}
+        if self.audio_rate:
+            batch["audio"] = stack_padded([self._audio(index, self.audio_rate) for index in group])
+        return batch
+
+    def _audio(self, index: int, sampling_rate: int) -> torch.Tensor:
+        row = self.clips[index]
+        if len(samples := read_mono(row["audio"], sampling_rate)) != row["num_samples"]:
+            raise ValueError(f"The clip {row['id']} in data.source is not the one that data.tokens were made of.")
+        return torch.from_numpy(samples)
 
     def _reference(self, index: int, row: dict[str, Any], rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         others = [other for other in self.by_speaker[row["speaker_id"]] if other != index]

@@ -72,7 +72,9 @@ class TiedCodes(CodeLayers):
         terms = torch.cat([points, torch.ones_like(precisions), -points.square().sum(-1, True) / 2], -1)
         queries = torch.cat([precisions * terms, outputs[..., -1:] - math.log(self.size)], -1)
         bias = F.pad(self.bias.view(self.num_layers, 1, -1), (0, 1)).float()
-        logits = torch.baddbmm(bias, queries, codewords.keys.mT)
+        # The logits are small differences of large terms, which half precision would swamp.
+        with torch.autocast(hidden.device.type, enabled=False):
+            logits = torch.baddbmm(bias, queries, codewords.keys.mT)
         return logits.unflatten(1, (batch, steps)).permute(1, 2, 0, 3)
 
 

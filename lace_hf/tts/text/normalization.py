@@ -1,45 +1,59 @@
-"""Text as people type it, made into text that espeak-ng reads as they would."""
+"""Text as people write it, made into the words that they would say."""
 
 import re
 import unicodedata
+from collections.abc import Iterator
 
-TITLES = r"\b(?:Mrs?|Ms|Dr|Prof|St|Jr|Sr|vs)"
+from .english import check_readable, english_words
+from .sentences import Sentence, split_sentences
 
-_SAME_MARKS = str.maketrans("“”„«»‘’[]{}…*\0", '"""""\'\'()().  ')  # noqa: RUF001 (the curly marks are the point)
-_ANY_LANGUAGE = {
+_SAME_MARKS = str.maketrans("“”„«»‘’ʼ[]{}", '"""""\'\'\'()()')  # noqa: RUF001 (the curly marks are the point)
+_PAUSES = {
     # A dash is typed in many ways and is rare in transcripts, while every model has learned the pause of a comma.
     r" ?(?:—|--+) ?| [-\u2013] ": ", ",
+    r"…|\.{2,}": ".",
     # A single quote that closes after a mark would swallow the next space.
     r"(?<=[,.;:!?])'": "",
+    r" (?=[,.;:!?](?: |$))": "",
 }
-# Marks pass espeak-ng by and become pauses, so those that are no pause have to go first.
-_ENGLISH = {
-    rf"({TITLES})\.(?= )": r"\1",
-    r"(?<=\d):(?=\d\d\b)": " ",
-    r"(?<![^ (])\.(?=\d)": "point ",
-    r"(?<=\w)\.(?=(?:com|org|net|edu|gov|io)\b)": " dot ",
-}
-_SCALES = {"k": "thousand", "m": "million", "b": "billion", "bn": "billion"}
-_CURRENCIES = {"$": ("dollar", "cents"), "£": ("pound", "pence"), "€": ("euro", "cents")}
-_PRICE = re.compile(r"([$£€])(\d+(?:,\d{3})*)(\.\d+)?(k|m|bn?| (?:thousand|[mb]illion|trillion))?\b", re.IGNORECASE)
 
 
-def normalize(text: str, language: str) -> str:
-    """One line, with each kind of mark in one spelling. English also gets its prices, times and titles put right."""
-    line = " ".join(unicodedata.normalize("NFC", text).translate(_SAME_MARKS).split())
-    is_english = language.startswith("en")
-    for pattern, replacement in (_ANY_LANGUAGE | (_ENGLISH if is_english else {})).items():
-        line = re.sub(pattern, replacement, line)
-    return _PRICE.sub(_spoken_price, line) if is_english else line
+def normalize_text(text: str, language: str = "en-us") -> str:
+    """The words that a TTS model says for `text`, with the marks that shape its speech.
+
+    Markdown loses its markup. In English, numbers, abbreviations and signs become words, and letters of another script
+    raise a `ValueError`. In other languages, espeak-ng reads those as they stand.
+    """
+    return " ".join(words for _, words in read_sentences(text, language))
 
 
-def _spoken_price(price: re.Match[str]) -> str:
-    """espeak-ng would read "$3.50" as "dollar three point five zero"."""
-    sign, whole, fraction, scale = price.groups("")
-    (unit, small_unit), cents = _CURRENCIES[sign], ""
-    if len(fraction) == 3 and not scale:
-        fraction, cents = "", fraction.lstrip(".0")
-    if cents and whole == "0":
-        return f"{cents} {small_unit}"
-    amount = f"{whole}{fraction} {_SCALES.get(scale.lower(), scale.strip())}".rstrip()
-    return f"{amount} {unit}{'' if amount == '1' else 's'} {cents}".rstrip()
+def read_sentences(text: str, language: str) -> Iterator[tuple[Sentence, str]]:
+    """Each sentence as written and as said. Text that cannot be said is refused before the first."""
+    text, is_english = _visible(text), language.startswith("en")
+    if is_english:
+        check_readable(text)
+    sentences = split_sentences(text, language)
+    for number, sentence in enumerate(sentences, 1):
+        words = sentence.text.translate(_SAME_MARKS)
+        words = " ".join((english_words(words) if is_english else words).split())
+        for pattern, replacement in _PAUSES.items():
+            words = re.sub(pattern, replacement, words)
+        # A heading has no full stop, but must not run into what follows.
+        is_open = number < len(sentences) and words[-1:].isalnum()
+        yield sentence, words.strip() + "." * is_open
+
+
+def _visible(text: str) -> str:
+    """Without what takes no room on a page, and with ligatures and wide or styled letters as plain ones."""
+
+    def plain(character: str) -> str:
+        kind = unicodedata.category(character)
+        if character.isspace() or kind == "Cc":
+            return character if character in "\r\n\t" else " "
+        if kind == "Cf" or "\ufe00" <= character <= "\ufe0f":
+            return ""
+        is_styled = kind in ("Ll", "Lu", "Nd", "Nl") or "\uff00" <= character <= "\uff5e"
+        return unicodedata.normalize("NFKC", character) if is_styled else character
+
+    composed = unicodedata.normalize("NFC", text)
+    return composed.translate({ord(character): plain(character) for character in set(composed)})

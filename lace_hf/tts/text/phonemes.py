@@ -7,7 +7,6 @@ import threading
 from typing import Any
 
 from ...utils.extras import needs_extra
-from .normalization import normalize
 
 _LIBRARY_VARIABLE = "PHONEMIZER_ESPEAK_LIBRARY"
 # espeak-ng keeps its state in globals, so threads take turns.
@@ -16,9 +15,8 @@ _LOCK = threading.Lock()
 PUNCTUATION = ';:,.!?—…"()¡¿'
 
 
-def phonemize(text: str, language: str) -> str:
-    """The IPA of `text`, with stress marks and punctuation. Text with nothing to say gives no letters."""
-    line = normalize(text, language)
+def phonemize(line: str, language: str) -> str:
+    """The IPA of a normalized line, with stress marks and punctuation. A line with nothing to say gives no letters."""
     if not line.strip(PUNCTUATION + " "):
         return line
     with _LOCK:

@@ -1,0 +1,27 @@
+# Your own voice, from about five minutes of clips with their texts. Pass data.source=FOLDER.
+# Use a voice only with its owner's consent.
+model: lace-mini-tts
+output_dir: runs/finetune-tts
+steps: 300
+
+decoder:
+  crops: 12
+
+data:
+  batch_positions: 3000
+  # The new voice is then the model's own, with a reference or without.
+  reference_dropout: 0.5
+  align_by: latents
+  validation_clips: 4
+
+optimizer:
+  name: muon
+  learning_rate: 5.0e-4
+  betas: [0.9, 0.98]
+  warmup_steps: 10
+  cooldown: 0.7
+  max_grad_norm: 1.0
+
+log_every: 10
+validate_every: 50
+save_every: 100

@@ -1,0 +1,106 @@
+"""What a TTS run starts from: a new or a saved model, and the rows of tokens that fit it."""
+
+from dataclasses import asdict
+from typing import Any, NamedTuple
+
+import datasets
+from tqdm.auto import tqdm
+
+from lace_hf import LaceCodecModel, LaceTTSForCausalLM, load_codec, load_tts
+from lace_hf.data.batching import ClipCoder
+from lace_hf.data.speech import hub_id_of, load_speech
+from lace_hf.data.token_sets import code_rows, read_tokens
+from lace_hf.tts.generation_settings import generation_config_for
+from lace_hf.utils.names import check_names
+
+from .recipe import TTSRecipe
+
+# The fields of a config that no weight depends on.
+_MAY_CHANGE = ("dropout", "text_dropout", "max_phonemes", "duration_loss_weight", "focal_gamma", "layer_loss_decay")
+
+
+class Start(NamedTuple):
+    """The model, the rows of a token set for it, and the Hub id of their speech if it has one."""
+
+    model: LaceTTSForCausalLM
+    rows: datasets.Dataset
+    dataset_id: str | None
+
+
+def start_of(recipe: TTSRecipe) -> Start:
+    """Build or load the model, and read or make its tokens. With `data.source`, the rows also have their `audio`."""
+    data = recipe.data
+    rows, record = read_tokens(data.tokens) if data.tokens else (None, None)
+    model = _saved_model(recipe, recipe.model) if recipe.model else _new_model(recipe, record)
+    if record is not None:
+        check_fit(record, model, str(data.tokens))
+    options = asdict(model.codec.config.options())
+    check_names(recipe.token_options, options, "token option")
+    for name, wanted in recipe.token_options.items():
+        if options[name] != wanted:
+            raise ValueError(f"This recipe needs tokens with {name}={wanted}, but these have {options[name]}.")
+    if data.source is not None:
+        clips = load_speech(data.source, data.split)
+        rows = _with_audio(_tokenized(clips, model.codec) if rows is None else rows, clips)
+    return Start(model, rows, record["data"]["hub_id"] if record else hub_id_of(str(data.source)))
+
+
+def check_fit(record: dict[str, Any], model: LaceTTSForCausalLM, folder: str) -> None:
+    """Raise unless a token set is aligned, and has the model's codec and options."""
+    if not record["aligned"]:
+        raise ValueError(f"The tokens in {folder} are not aligned. Run `lace tokenize` without --no-align.")
+    if record["fingerprint"] not in model.codec.fingerprints():
+        raise ValueError(f"The tokens in {folder} were made with another codec: their fingerprints differ.")
+    own = asdict(model.codec.config.options())
+    theirs = asdict(model.codec.config.changed(**record["options"]).options())
+    if differing := [f"{name}={value}" for name, value in own.items() if theirs[name] != value]:
+        raise ValueError(
+            f"The tokens in {folder} were made with other options. The model's have {', '.join(differing)}."
+        )
+
+
+def _saved_model(recipe: TTSRecipe, name: str) -> LaceTTSForCausalLM:
+    if recipe.codec is not None:
+        raise ValueError("A saved model has its own codec. Give model or codec, not both.")
+    model = load_tts(name, **{field: value for field, value in recipe.config.items() if field in _MAY_CHANGE})
+    check_names(recipe.config, model.config.to_dict(), "config field")
+    if changed := [field for field, value in recipe.config.items() if getattr(model.config, field) != value]:
+        raise ValueError(f"config.{changed[0]} changes the architecture of model. To train anew, set model=null.")
+    model.generation_config = generation_config_for(**asdict(model.sampling(**recipe.generation)))
+    return model
+
+
+def _new_model(recipe: TTSRecipe, record: dict[str, Any] | None) -> LaceTTSForCausalLM:
+    """On the codec that made the tokens, with their options as its defaults."""
+    if record is None:
+        raise ValueError("A new model needs data.tokens=FOLDER of `lace tokenize`. To fine-tune one, give model=.")
+    if not (name := recipe.codec or record["codec"]):
+        raise ValueError(f"The tokens in {recipe.data.tokens} were made with a local codec. Name it with codec=FOLDER.")
+    codec = load_codec(name)
+    if record["fingerprint"] in codec.fingerprints():
+        codec.config.update(
+            {**record["options"], "base_model": codec.origin.partition("@")[0] or codec.config.base_model}
+        )
+    model = LaceTTSForCausalLM.from_codec(codec, **recipe.config)
+    model.generation_config = generation_config_for(**recipe.generation)
+    return model
+
+
+def _tokenized(clips: datasets.Dataset, codec: LaceCodecModel) -> datasets.Dataset:
+    with tqdm(desc="Tokenizing", total=len(clips), unit="clip", delay=2, leave=False) as progress:
+        rows, unreadable = code_rows(clips, ClipCoder(codec, {}, align=True, batch_size=1), progress)
+    for name, reason in unreadable:
+        print(f"The clip {name} is left out. {reason}")
+    if not rows:
+        raise ValueError("None of the clips in data.source could be read.")
+    return datasets.Dataset.from_list(rows)
+
+
+def _with_audio(rows: datasets.Dataset, clips: datasets.Dataset) -> datasets.Dataset:
+    places = {name: index for index, name in enumerate(clips["id"])}
+    if len(places) < len(clips):
+        raise ValueError("Some clips in data.source have the same id. Give each its own.")
+    if missing := [name for name in rows["id"] if name not in places]:
+        raise ValueError(f"data.source lacks {len(missing):,} clips of data.tokens, such as {missing[0]}.")
+    audio = clips.select_columns("audio").select([places[name] for name in rows["id"]])
+    return datasets.concatenate_datasets([rows, audio], axis=1)
