@@ -1,6 +1,6 @@
 # The bundled voice's language model, from scratch. Pass data.tokens=FOLDER; docs/tts.md has the commands.
 output_dir: runs/lace-mini-tts
-steps: 7000
+steps: 6200
 mixed_precision: bf16
 attention: eager
 
