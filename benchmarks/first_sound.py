@@ -1,6 +1,7 @@
 """How long a listener waits for the first sound, with and without streaming, once the model is loaded."""
 
 import argparse
+from collections.abc import Callable
 from functools import partial
 
 import lace_hf
@@ -30,20 +31,13 @@ def seconds_of_speech(model: lace_hf.LaceTTSForCausalLM, text: str) -> float:
 
 def row(model: lace_hf.LaceTTSForCausalLM, name: str) -> list[str]:
     text, seconds = TEXTS[name], seconds_of_speech(model, TEXTS[name])
-    runs = {
+    runs: dict[str, Callable[[], object]] = {
         "whole": partial(first_sound, model, text, False),
         "first": partial(first_sound, model, text, True),
         "streamed": partial(seconds_of_speech, model, text),
     }
     whole, first, streamed = race(runs, rounds=3).values()
-    return [
-        name,
-        f"{seconds:.1f}",
-        f"{whole:.2f}",
-        f"{first:.2f}",
-        f"{whole / seconds:.2f}",
-        f"{streamed / seconds:.2f}",
-    ]
+    return [name, f"{seconds:.1f}", *(f"{each:.2f}" for each in (whole, first, whole / seconds, streamed / seconds))]
 
 
 if __name__ == "__main__":

@@ -53,7 +53,7 @@ def write_folder(rows: list[Row], folder: Path) -> None:
         )
 
 
-class Judge:
+class Comparison:
     """Scores a model's speech against the held-out clips of `speaker`, and against those of each other speaker."""
 
     def __init__(self, clips: dict[str, list[Row]], speaker: str, models: MetricModels) -> None:
@@ -99,7 +99,7 @@ def main() -> None:
     print(f"{len(training)} clips took {(time.perf_counter() - start) / 60:.1f} minutes. {len(held_out)} are held out.")
 
     clips = {name: rows[:_CLIPS_OF_EACH_OTHER] for name, rows in by_speaker.items()} | {arguments.speaker: held_out}
-    judge = Judge(clips, arguments.speaker, MetricModels(asr_model=arguments.asr_model))
+    compare = Comparison(clips, arguments.speaker, MetricModels(asr_model=arguments.asr_model))
     texts = Path(__file__).with_name("everyday.txt").read_text(encoding="utf-8").splitlines()[: arguments.sentences]
     models = {"base": str(recipe.model), "fine-tuned": str(tuned)}
     headings = [
@@ -109,7 +109,7 @@ def main() -> None:
         "WER (%)",
         "MOS (predicted)",
     ]
-    print(markdown_table(headings, [[name, *judge(lace_hf.load_tts(each), texts)] for name, each in models.items()]))
+    print(markdown_table(headings, [[name, *compare(lace_hf.load_tts(each), texts)] for name, each in models.items()]))
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 import torch
@@ -23,6 +23,8 @@ _BLOCK_PAUSE_SECONDS = 0.6
 # A stream's first piece is short, so that sound starts soon. Later ones grow, as each decodes its past again.
 _FIRST_PIECE_SECONDS = 0.5
 _LONGEST_PIECE_SECONDS = 2.0
+
+T = TypeVar("T")
 
 
 class SpokenPart(NamedTuple):
@@ -65,15 +67,21 @@ def speak(
     call = Call.of(model, resolve(model.generation_config, None, settings), seed)
     narration = Narration(call, reference)
     with tqdm(desc="Speaking", total=len(text), unit="char", delay=2, leave=False) as progress:
-        for (sentence, ids), following in itertools.pairwise(itertools.chain([first], sentences, [None])):
+        for (sentence, ids), has_more in _with_more(itertools.chain([first], sentences)):
             reasons: list[str] = []
             segments = _segments(narration, torch.tensor(ids), reasons)
             pieces = _decoded_live(model.codec, segments) if stream else [(_decoded(model.codec, segments), True)]
             pause = _BLOCK_PAUSE_SECONDS if sentence.ends_block else _SENTENCE_PAUSE_SECONDS
             for audio, is_last in pieces:
-                samples = np.pad(audio.cpu().numpy(), (0, round(pause * rate) if is_last and following else 0))
+                samples = np.pad(audio.cpu().numpy(), (0, round(pause * rate) if is_last and has_more else 0))
                 yield SpokenPart(sentence.text, samples, overall_reason(reasons) if is_last else None)
             progress.update(len(sentence.text))
+
+
+def _with_more(items: Iterable[T]) -> Iterator[tuple[T, bool]]:
+    """Each item, and whether another follows it."""
+    for item, following in itertools.pairwise(itertools.chain(items, [None])):
+        yield cast(T, item), following is not None
 
 
 def _segments(narration: Narration, input_ids: torch.Tensor, reasons: list[str]) -> Iterator[torch.Tensor]:
