@@ -9,6 +9,7 @@ from lace_hf import LaceCodecConfig, LaceCodecModel, LaceFeatureExtractor
 from lace_hf.quantization.losses import Draw
 from lace_hf.quantization.options import MAX_FRAMES
 from lace_hf.segmentation import SEGMENTERS
+from lace_hf.segmentation.durations import expand
 
 from .helpers import HOP, TINY, speech, tiny_codec
 
@@ -61,10 +62,17 @@ def test_eval_forward_is_encode_then_decode(codec):
 
 
 def test_training_forward_has_the_tokens_and_quantizer_losses_of_eval(codec):
-    inputs = batch_of(speech(9600))
-    expected, output = codec(**inputs), copy.deepcopy(codec).train()(**inputs)
+    def both(**options):
+        inputs = batch_of(speech(9600))
+        return copy.deepcopy(codec).train()(**inputs, **options), codec(**inputs, **options)
+
+    output, expected = both(segmenter="dp")
     for name in ("audio_codes", "durations", "commitment_loss", "codebook_loss", "quantization_error"):
         torch.testing.assert_close(output[name], expected[name])
+    # For `joint`, a boundary between two equal codes costs the same anywhere, so rounding places it.
+    output, expected = both(segmenter="joint")
+    assert torch.equal(expand(output.audio_codes, output.durations), expand(expected.audio_codes, expected.durations))
+    torch.testing.assert_close(output.quantization_error, expected.quantization_error)
 
 
 @pytest.mark.parametrize("backbone", TINY)

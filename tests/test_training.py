@@ -34,7 +34,7 @@ def saved(tmp_path, name):
     ("recipe", "source", "extra"),
     [
         ("lace-dac", "dac", ["optimizer.learning_rate=5e-4"]),  # Random Snakes are unstable at the others' rate.
-        ("lace-dac", "descript/dac_44khz", ["accumulation=2", "steps=12"]),
+        ("lace-dac", "descript/dac_44khz", ["accumulation=2"]),
         ("lace-encodec", "facebook/encodec_24khz", ["mixed_precision=bf16"]),
         ("lace-soundstream", "soundstream", ["data.streaming=true", "table_row=cosine+lace"]),
     ],

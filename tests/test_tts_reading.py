@@ -32,6 +32,9 @@ READINGS = {
     "Pages 10-20, 1990-1995, 3\u20135 days": (
         "Pages ten to twenty, nineteen ninety to nineteen ninety five, three to five days"
     ),
+    "In 2020 1,500 of the thousands paid a thousand, or 5 thousand.": (
+        "In twenty twenty one thousand five hundred of the thousands paid a thousand, or five thousand."
+    ),
     "1000, 1,500, 21,000 or $1,000": (
         "one thousand, one thousand five hundred, twenty one thousand or one thousand dollars"
     ),

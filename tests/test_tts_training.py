@@ -132,7 +132,7 @@ def test_the_mini_recipe_learns_and_is_stored_without_its_codec(corpus, mini, tm
         f"tokenize {corpus}/audio {tmp_path}/tokens --model lace-mini --num-quantizers 4 --compression-rate 0.5".split()
     )
     arguments = [f"data.tokens={tmp_path}/tokens", f"output_dir={tmp_path}/run", *TINY, "steps=120", "log_every=5"]
-    arguments += ["mixed_precision=no", "optimizer.learning_rate=6e-3"]
+    arguments += ["optimizer.learning_rate=6e-3"]
     train_here("lace-mini-tts.yaml", *arguments, "data.default_speaker='0'")
     for name in ("code_loss", "move_loss"):
         assert curve(tmp_path / "run", f"train/{name}")[-1] < curve(tmp_path / "run", f"train/{name}")[0] / 2

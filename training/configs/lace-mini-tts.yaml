@@ -1,23 +1,20 @@
-# The bundled voice's language model, from scratch. Pass data.tokens=FOLDER; docs/tts.md has the commands.
+# The bundled voice, from scratch. Pass data.tokens=FOLDER; docs/tts.md gives the commands that make its tokens.
 output_dir: runs/lace-mini-tts
-steps: 6200
-mixed_precision: bf16
-attention: eager
+steps: 6500
 
 config:
-  hidden_size: 256
+  hidden_size: 192
   num_hidden_layers: 4
   num_attention_heads: 4
-  intermediate_size: 768
+  intermediate_size: 512
   dropout: 0.0
-  max_phonemes: 400
+  max_phonemes: 200
   focal_gamma: 0
   duration_loss_weight: 0.3
-  layer_loss_decay: 0.75
   track_phonemes: true
   tie_codewords: true
   hold_token: true
-  text_dropout: 0.1
+  text_dropout: 0.12
 
 generation:
   temperature: 0.5
@@ -25,18 +22,18 @@ generation:
   protect_timing: true
 
 token_options:
+  num_quantizers: 4
   compression_rate: 0.5
 
 data:
-  batch_positions: 4400
+  batch_positions: 3600
   reference_dropout: 0.2
   default_speaker: ljspeech
-  align_by: latents
 
 optimizer:
-  name: muon
-  learning_rate: 2.5e-3
-  betas: [0.95, 0.98]
+  name: soap
+  learning_rate: 3.0e-3
+  betas: [0.9, 0.98]
   weight_decay: 0.1
   warmup_steps: 30
   cooldown: 0.7
@@ -44,7 +41,3 @@ optimizer:
 
 validate_every: 500
 save_every: 250
-
-# A run that began with the last release goes on as it was.
-revised:
-  [steps, mixed_precision, attention, config, generation, token_options, data.batch_positions, data.align_by, optimizer]

@@ -1,8 +1,6 @@
 # The paper's Table II at a size that a CPU trains in minutes: one run for each row's tokens. Pass data.tokens=FOLDER.
 output_dir: runs/small-tts
 steps: 1200
-mixed_precision: bf16
-attention: eager
 
 config:
   hidden_size: 128

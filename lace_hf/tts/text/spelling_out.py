@@ -15,11 +15,15 @@ Rule = tuple[str, str | Callable[[re.Match[str]], str]]
 _LONGEST = 400
 _COUNT = "one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|hundred"
 _COUNTED_THOUSAND = re.compile(rf"(?:{_COUNT}|\w+teen|(?:twen|thir|for|fif|six|seven|eigh|nine)ty) thousand")
+# wetext fails on quotes and brackets or escapes them. The rest keeps the words around 1,500 out of its mending, below.
+_PASSING_BY = re.compile(r'(^\s+|\s+$|\s*(?:["()\\]|\bthousand\w*)\s*|\s+(?=1,\d{3}\b|100\d\b))')
 
 
 def spell_out(text: str) -> str:
-    """What wetext makes of `text`. Quotes and brackets pass it by, as it fails on them or escapes them."""
-    return re.sub(r'[^\s"()\\][^"()\\]*(?<!\s)', lambda stretch: _stretch(stretch[0]), text)
+    """What wetext makes of `text`."""
+    parts = _PASSING_BY.split(text)
+    parts[::2] = [part and _stretch(part) for part in parts[::2]]
+    return "".join(parts)
 
 
 def _stretch(text: str) -> str:
@@ -32,7 +36,7 @@ def _stretch(text: str) -> str:
         pieces = text.split() if " " in text else re.findall(r"\d+|[^\W\d]+|.", text)
         return " ".join(map(_stretch, pieces)) if len(pieces) > 1 else text
     # It reads 1,500 as "thousand five hundred", and without the comma put in above, 1000 as "ten hundred".
-    return words if "thousand" in text else re.sub(r"(\w+ )?thousand\b", _with_count, words)
+    return re.sub(r"(\w+ )?thousand\b", _with_count, words)
 
 
 def _with_count(match: re.Match[str]) -> str:

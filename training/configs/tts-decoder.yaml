@@ -1,9 +1,7 @@
-# The bundled voice's second run: its own copy of the decoder. Pass data.tokens=FOLDER and data.source=FOLDER.
+# Tunes a saved voice's own copy of the decoder. Pass model=FOLDER, data.tokens=FOLDER and their audio as data.source=FOLDER.
 model: runs/lace-mini-tts/model
-output_dir: runs/lace-mini-tts-decoder
+output_dir: runs/tts-decoder
 steps: 1000
-mixed_precision: bf16
-attention: eager
 
 decoder:
   crops: 20
@@ -14,7 +12,6 @@ data:
   batch_positions: 2200
   max_seconds: 10
   reference_dropout: 0.2
-  default_speaker: ljspeech
   align_by: latents
   validation_clips: 8
 
