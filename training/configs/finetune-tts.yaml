@@ -15,7 +15,7 @@ data:
   validation_clips: 4
 
 optimizer:
-  name: muon
+  name: soap
   learning_rate: 5.0e-4
   betas: [0.9, 0.98]
   warmup_steps: 10

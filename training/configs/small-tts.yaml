@@ -30,8 +30,8 @@ data:
   validation_clips: 16
 
 optimizer:
-  name: muon
-  learning_rate: 6.0e-3
+  name: soap
+  learning_rate: 4.0e-3
   betas: [0.9, 0.98]
   weight_decay: 0.1
   warmup_steps: 20

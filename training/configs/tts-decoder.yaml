@@ -16,7 +16,7 @@ data:
   validation_clips: 8
 
 optimizer:
-  name: muon
+  name: soap
   learning_rate: 1.0e-3
   betas: [0.95, 0.98]
   warmup_steps: 20

@@ -1,10 +1,9 @@
 """Optimizers, and a learning rate that is a function of the step alone."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import torch
-from pytorch_optimizer import SOAP, Muon
+from pytorch_optimizer import SOAP
 
 from .recipe import OptimizerRecipe
 
@@ -22,14 +21,7 @@ def build_optimizer(parameters: Iterable[torch.nn.Parameter], recipe: OptimizerR
             weight_decay=recipe.weight_decay,
             precondition_frequency=20,
         )
-    if recipe.name == "muon":
-        weights = list(parameters)
-        matrices = {"params": [each for each in weights if each.ndim == 2], "use_muon": True}
-        others = {"params": [each for each in weights if each.ndim != 2], "use_muon": False}
-        # The adjustment gives its steps the size of Adam's, so one learning rate serves both groups.
-        groups: Any = [matrices | {"weight_decay": recipe.weight_decay, "use_adjusted_lr": True}, others]
-        return Muon(groups, recipe.learning_rate, momentum=first, adamw_betas=(first, second))
-    raise ValueError(f"Unknown optimizer {recipe.name!r}. Choose adam, soap or muon.")
+    raise ValueError(f"Unknown optimizer {recipe.name!r}. Choose adam or soap.")
 
 
 def learning_rate(recipe: OptimizerRecipe, step: int, steps: int) -> float:

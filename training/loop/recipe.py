@@ -19,7 +19,7 @@ class OptimizerRecipe:
     """The optimizer and its schedule.
 
     Attributes:
-        name: `"adam"` (with decoupled weight decay), `"soap"`, or `"muon"`, which uses Adam for all but matrices.
+        name: `"adam"` (with decoupled weight decay) or `"soap"`.
         warmup_steps: The learning rate rises linearly over these steps.
         decay: It is multiplied by this at each step.
         cooldown: It falls linearly to zero over this last share of the steps.
