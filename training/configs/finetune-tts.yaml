@@ -2,10 +2,11 @@
 # Use a voice only with its owner's consent.
 model: lace-mini-tts
 output_dir: runs/finetune-tts
-steps: 300
+# With more, the model learns the clips by heart and reads other text worse.
+steps: 80
 
 decoder:
-  crops: 12
+  crops: 36
 
 data:
   batch_positions: 3000
@@ -23,5 +24,5 @@ optimizer:
   max_grad_norm: 1.0
 
 log_every: 10
-validate_every: 50
-save_every: 100
+validate_every: 20
+save_every: 40
