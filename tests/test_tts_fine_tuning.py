@@ -72,7 +72,7 @@ def test_a_decoder_is_tuned_alone_and_stored_with_only_the_codebooks_in_use(corp
     run(f"tokenize {corpus}/audio {tmp_path}/tokens --model lace-mini --num-quantizers 3".split())
     data = [f"data.tokens={tmp_path}/tokens", f"data.source={corpus}/audio", "data.split=null"]
     data += ["decoder.crops=2", "steps=2"]
-    train_here("tts-decoder.yaml", *data, f"model={tmp_path}/base", f"output_dir={tmp_path}/run")
+    train_here("tune-tts-decoder.yaml", *data, f"model={tmp_path}/base", f"output_dir={tmp_path}/run")
     tuned = lace_hf.load_tts(tmp_path / "run/model")
     assert {name.split(".")[2] for name in changed(base, tuned)} == {"decoder"}
     halve(tmp_path / "run/model", tmp_path / "half")

@@ -1,6 +1,6 @@
 # Tunes a saved voice's own copy of the decoder. Pass model=FOLDER, data.tokens=FOLDER and their audio as data.source=FOLDER.
 model: runs/lace-mini-tts/model
-output_dir: runs/tts-decoder
+output_dir: runs/tune-tts-decoder
 steps: 1000
 
 decoder:
