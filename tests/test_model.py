@@ -61,16 +61,19 @@ def test_eval_forward_is_encode_then_decode(codec):
     assert output.loss > 0
 
 
-def test_training_forward_has_the_tokens_and_quantizer_losses_of_eval(codec):
-    def both(**options):
-        inputs = batch_of(speech(9600))
-        return copy.deepcopy(codec).train()(**inputs, **options), codec(**inputs, **options)
-
-    output, expected = both(segmenter="dp")
+@pytest.mark.parametrize(("segmenter", "has_gradients"), [("joint", False), ("dp", True)])
+def test_training_forward_has_the_tokens_and_quantizer_losses_of_eval(codec, segmenter, has_gradients):
+    inputs = {**batch_of(speech(9600)), "segmenter": segmenter}
+    with torch.set_grad_enabled(has_gradients):
+        expected, output = codec(**inputs), copy.deepcopy(codec).train()(**inputs)
     for name in ("audio_codes", "durations", "commitment_loss", "codebook_loss", "quantization_error"):
         torch.testing.assert_close(output[name], expected[name])
-    # For `joint`, a boundary between two equal codes costs the same anywhere, so rounding places it.
-    output, expected = both(segmenter="joint")
+
+
+def test_with_gradients_joint_gives_each_frame_the_codes_of_eval(codec):
+    """Encoders round otherwise with gradients, which can move a boundary between two equal codes."""
+    inputs = {**batch_of(speech(9600)), "segmenter": "joint"}
+    expected, output = codec(**inputs), copy.deepcopy(codec).train()(**inputs)
     assert torch.equal(expand(output.audio_codes, output.durations), expand(expected.audio_codes, expected.durations))
     torch.testing.assert_close(output.quantization_error, expected.quantization_error)
 

@@ -95,6 +95,16 @@ def test_the_loss_is_over_the_speech_alone_whatever_the_padding(layers, options)
     torch.testing.assert_close(tts(**batch, labels=batch["audio_codes"]).loss, expected)
 
 
+def test_with_a_decay_each_layer_counts_less_than_the_one_before():
+    item = example()
+    output, codes = tiny_tts(layer_loss_decay=0.5)(**item, labels=item["audio_codes"]), item["audio_codes"][0]
+    surprise = -output.logits[0].log_softmax(-1)
+    terms = [(0.5**layer, surprise[s + layer, layer, codes[layer, s]]) for layer in range(4) for s in range(7)]
+    terms += [(1, surprise[7, 0, 32])]
+    expected = sum(weight * term for weight, term in terms) / sum(weight for weight, _ in terms)
+    torch.testing.assert_close(output.code_loss, expected)
+
+
 def test_labels_of_minus_100_add_no_loss(tts):
     inputs = example()
     output = tts(**inputs, labels=torch.full_like(inputs["audio_codes"], -100))
