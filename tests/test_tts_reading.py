@@ -48,6 +48,10 @@ READINGS = {
     "$3.50, £1, €2,500 or -$4.00": (
         "three dollars fifty cents, one pound, two thousand five hundred euros or minus four dollars"
     ),
+    "$ 1,500, 20 € or 3.50£": "one thousand five hundred dollars, twenty euros or three pounds fifty pence",
+    "US$ 5 million": "five million US dollars",
+    "a $5 bill for $5": "a five dollar bill for five dollars",
+    "a 1,000 m run, the 2-km walk and 6 ft": "a one thousand meter run, the two kilometer walk and six feet",
     "$5M, $1.25 million or $0.99": "five million dollars, one point two five million dollars or ninety nine cents",
     'He is 5\'11" and "80kg"': 'He is five foot eleven and "eighty kilograms"',
     "π ≈ 3.14 😀 ﬁne": "pi is about three point one four grinning face fine",

@@ -16,6 +16,10 @@ _COUNTED = "Act|Article|Book|Canto|Chapter|Class|Episode|Level|Part|Phase|Scene|
 _RULERS = "Charles|Edward|Elizabeth|Francis|George|Henry|James|Louis|Napoleon|Peter|Philip|Richard|William"
 _CURRENCIES = {"$": ("dollar", "cent", "cents"), "£": ("pound", "penny", "pence"), "€": ("euro", "cent", "cents")}
 _SCALES = {"k": "thousand", "m": "million", "b": "billion", "bn": "billion"}
+_UNITS = {"m": "meter", "g": "gram", "ft": "foot", "lb": "pound", "oz": "ounce", "ml": "milliliter"}
+_UNITS |= {"km": "kilometer", "cm": "centimeter", "mm": "millimeter", "kg": "kilogram", "mg": "milligram"}
+_UNITS |= {"MB": "megabyte", "GB": "gigabyte", "TB": "terabyte"}
+_AMOUNT = r"\d{1,15}(?:,\d{3}){0,4}(?:\.\d+)?"
 _PHONE = (
     r"(?<!\w)\+\d{1,3}(?:[ .-]?\(?\d{1,4}\)?){2,5}\d{3}\b"
     r"|(?<![\w.-])(?:\(\d{3,5}\) ?\d{3,4}[ -]|(?:1-)?\d{3}[-.]\d{3}[-.]|0\d{2,4} \d{3,4} |\d{3}-(?!\d\d00))\d{4}\b"
@@ -47,16 +51,17 @@ def _digit_by_digit(match: re.Match[str]) -> str:
 
 
 def _price(match: re.Match[str]) -> str:
-    minus, sign, whole, fraction, scale = match.groups("")
+    article, minus, country, sign, whole, fraction, scale = match.groups("")
     (unit, cent, cents), small = _CURRENCIES[sign], ""
     if len(fraction) == 3 and not scale:
         fraction, count = "", int(fraction[1:])
-        small = f"{_cardinal(count)} {cent if count == 1 else cents}" if count else ""
+        small = f"{_cardinal(count)} {cent if count == 1 or article else cents}" if count else ""
     # With its thousands marked, a number is not taken for a year.
     number = spell_out(f"{int(whole.replace(',', '')):,}{fraction}")
     amount = f"{number} {_SCALES.get(scale.lower(), scale.strip())}".rstrip()
-    large = "" if small and whole == "0" else f"{amount} {unit}{'s' * (amount != 'one')}"
-    return f"{minus and 'minus'} {large} {small}".strip()
+    unit = f"{country} {unit}".lstrip()
+    large = "" if small and whole == "0" else f"{amount} {unit}{'s' * (amount != 'one' and not article)}"
+    return article + f"{minus and 'minus'} {large} {small}".strip()
 
 
 def _decade(match: re.Match[str]) -> str:
@@ -77,8 +82,20 @@ ROMAN: list[Rule] = [
 ]
 ARABIC: list[Rule] = [
     (_PHONE, _digit_by_digit),
+    # A currency's sign may stand apart from its amount, or after it.
+    (r"(?<!\d)([$£€]) (?=\d)", r"\1"),
+    (rf"(?<![\w$£€.,])({_AMOUNT}) ?([$£€])(?!\w)", r"\2\1"),
     (r"([$£€])(\d[\d,.]*)[-\u2013][$£€]?(?=\d)", r"\1\2 to \1"),
-    (r"(?i)((?<!\S)-)?([$£€])(\d{1,15}(?:,\d{3}){0,4})(\.\d+)?(k|m|bn?| (?:thousand|[mb]illion|trillion))?\b", _price),
+    (
+        r"(?i)(\ban? )?((?<!\S)-)?(\b[a-z]{1,3})?([$£€])(\d{1,15}(?:,\d{3}){0,4})(\.\d+)?"
+        r"(k|m|bn?| (?:thousand|[mb]illion|trillion))?\b",
+        _price,
+    ),
+    # A measure that describes a noun is singular: a five kilometer run.
+    (
+        rf"\b([Aa]n? {_AMOUNT}|{_AMOUNT}(?=-))[ -]({'|'.join(_UNITS)})\b(?![/²³])",
+        lambda match: f"{match[1]} {_UNITS[match[2]]}",
+    ),
     (
         rf"(?<![\d-])({_YEAR})[-\u2013]({_YEAR}|\d\d)\b(?![-\u2013])",
         lambda match: f"{_cardinal(match[1])} to {_cardinal(match[2])}",
