@@ -3,8 +3,6 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from lace_hf.utils.names import check_names
-
 from ..loop.recipe import Recipe
 from .decoder import DecoderRecipe
 from .utterances import UtteranceRecipe
@@ -20,7 +18,6 @@ class TTSRecipe(Recipe):
         token_options: Options that the tokens must have been made with.
         config: Fields of `LaceTTSConfig`.
         generation: Fields of `Sampling`, to save with the model.
-        attention: transformers' `attn_implementation` in training. In bfloat16, `"eager"` is faster on some CPUs.
     """
 
     model: str | None = None
@@ -28,13 +25,11 @@ class TTSRecipe(Recipe):
     token_options: dict[str, Any] = field(default_factory=dict)
     config: dict[str, Any] = field(default_factory=dict)
     generation: dict[str, Any] = field(default_factory=dict)
-    attention: str = "sdpa"
     data: UtteranceRecipe = field(default_factory=UtteranceRecipe)
     decoder: DecoderRecipe = field(default_factory=DecoderRecipe)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_names([self.attention], ("sdpa", "eager"), "attention")
         if self.data.tokens is None and self.data.source is None:
             raise ValueError("The recipe needs data.tokens=FOLDER of `lace tokenize`, or data.source=FOLDER of clips.")
         if self.decoder.crops and self.data.source is None:

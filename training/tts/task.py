@@ -33,7 +33,6 @@ class TTSTask(Task):
         super().__init__()
         self.model, rows, self.dataset_id = start_of(recipe)
         config, data = self.model.config, recipe.data
-        self.model.decoder.set_attn_implementation(recipe.attention)
         self.tuner = DecoderTuner(self.model.codec, recipe.decoder) if recipe.decoder.crops else None
         if recipe.decoder.alone:
             self.model.requires_grad_(False)
