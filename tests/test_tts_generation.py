@@ -164,6 +164,17 @@ def test_a_low_temperature_leaves_protected_timing_alone():
     assert shares(draw_moves(logits, torch.ones(20_000), cold, None)) == pytest.approx([0.6, 0.4, 0, 0], abs=0.01)
 
 
+@pytest.mark.parametrize(("quantile", "steps"), [(0.3, 2), (0.5, 4), (0.8, 8)])
+def test_steady_timing_draws_only_the_codes(quantile, steps):
+    steady = Sampling(top_p=1, steady_timing=True, stay_quantile=quantile)
+    logits = torch.tensor([0.8, 0.05, 0.15, 0]).log().expand(500, -1)
+    assert set(draw_durations(logits.flip(-1), steady, None).tolist()) == {4}
+    assert set(draw_codes(logits[:, None], torch.ones(500, 1, 0), steady, None).flatten().tolist()) == {0, 1, 2}
+    # Each step stays with a chance of 0.8, so the share of stays that are over within n steps is 1 - 0.8**n.
+    moves = [set(draw_moves(logits, torch.full([500], 0.8**step), steady, None).tolist()) for step in range(steps)]
+    assert moves == [{0}] * (steps - 1) + [{2}]
+
+
 @pytest.mark.parametrize(("repeats", "escapes"), [(4, 0), (5, 0.1)])
 def test_repetition_aware_sampling_draws_a_stuck_code_again(repeats, escapes):
     logits = torch.tensor([0.9, 0.1, 0]).log().expand(20_000, 1, -1)
@@ -176,6 +187,7 @@ def test_repetition_aware_sampling_draws_a_stuck_code_again(repeats, escapes):
     [
         ({"topp": 1}, "Did you mean top_p"),
         ({"temperature": 0}, "do_sample=False"),
+        ({"stay_quantile": 1}, "below 1"),
         ({"guidance_scale": 2}, "text_dropout"),
         ({"max_length": 3}, "leaves no room"),
         ({"num_return_sequences": 2, "do_sample": False}, "do_sample=True"),

@@ -163,8 +163,28 @@ def test_the_aligner_finds_the_true_places_from_the_tokens_alone(by):
         latents = points[symbols] + rng.normal(size=(len(symbols), 8)) * [9, *[0.4] * 7]
         utterances.append(Utterance(places, codes if by == "codes" else latents))
     sounds = CodeCounts(np.full((2, 39, 13), 1 / 39)) if by == "codes" else LatentMeans(np.zeros((13, 8)), np.eye(8))
-    aligner = Aligner.flat(sounds, symbols=13).fit(utterances, rounds=20)
+    aligner = Aligner.flat(sounds, is_phone=np.arange(13) > 1).fit(utterances, rounds=20)
     moves = list(map(aligner.moves, utterances))
     assert [each.sum() for each in moves] == [len(each.places) for each in utterances]
     assert (np.concatenate([each.cumsum() - each for each in moves]) == np.concatenate(truths)).mean() > 0.95
     assert aligner.moves(Utterance(np.full(52, 2), utterances[0].features[:3])).tolist() == [4, 4, 4]
+
+
+def test_a_stress_mark_never_takes_the_place_of_its_vowel():
+    """Symbol 1 is a mark before each 2, so that either could have the vowel's sound while the other is skipped."""
+    rng, utterances = np.random.default_rng(0), []
+    points = rng.normal(size=(8, 8))
+    for _ in range(100):
+        places = np.pad(np.insert(rng.permutation(np.arange(3, 8)), 2, [1, 2]), 1)
+        symbols = np.repeat(places, rng.integers(1, 6, len(places)) * (places != 1))
+        utterances.append(Utterance(places, points[symbols] + 0.3 * rng.normal(size=(len(symbols), 8))))
+    # It starts with the wrong habit, as it may in fine-tuning.
+    swapped = LatentMeans(points[[0, 2, 1, 3, 4, 5, 6, 7]], np.eye(8))
+
+    def share_with_vowel(is_phone):
+        aligner = Aligner.flat(swapped, is_phone).fit(utterances, rounds=10)
+        paths = [moves.cumsum() - moves for moves in map(aligner.moves, utterances)]
+        return np.mean([2 in each.places[path] for each, path in zip(utterances, paths, strict=True)])
+
+    assert share_with_vowel(np.zeros(8, bool)) < 0.5
+    assert share_with_vowel(np.arange(8) > 1) > 0.95

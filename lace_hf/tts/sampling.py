@@ -21,6 +21,10 @@ class Sampling:
         protect_end: The end token is drawn at its own probability, so the nucleus cannot cut it off.
         protect_timing: Durations, and whether a layer repeats its code, are drawn at their own probabilities too. A low
             temperature then makes the codes surer, without making the speech drone.
+        steady_timing: Only the codes are drawn. Durations and moves are chosen as with `do_sample=False`, because a
+            small model is unsure of them, and a sound that is drawn too short or too long is often misheard.
+        stay_quantile: With `track_phonemes`, where timing is not drawn, a symbol lasts this quantile of the lengths
+            that the model predicts for it. Higher is slower.
         repetition_window, repetition_share: Repetition-aware sampling, after VALL-E 2. A code that fills more than
             this share of the layer's last steps is drawn again, from the whole distribution. A window of 0 is off.
         max_seconds_per_phoneme: Speech is cut off at this times the length of the text, plus a second.
@@ -35,6 +39,8 @@ class Sampling:
     limit_holds: bool = True
     protect_end: bool = True
     protect_timing: bool = False
+    steady_timing: bool = False
+    stay_quantile: float = 0.5
     repetition_window: int = 10
     repetition_share: float = 0.4
     max_seconds_per_phoneme: float = 0.2
@@ -45,8 +51,15 @@ class Sampling:
             raise ValueError(f"temperature must be above 0, not {self.temperature}. For none, pass do_sample=False.")
         if not 0 < self.top_p <= 1:
             raise ValueError(f"top_p must be above 0 and at most 1, not {self.top_p}.")
+        if not 0 < self.stay_quantile < 1:
+            raise ValueError(f"stay_quantile must be above 0 and below 1, not {self.stay_quantile}.")
         if min(self.top_k, self.repetition_window, self.max_seconds_per_phoneme, self.max_new_tokens - 1) < 0:
             raise ValueError("top_k, repetition_window and the limits on length must not be negative or leave no room.")
+
+    @property
+    def draws_timing(self) -> bool:
+        """Whether durations and moves are left to chance."""
+        return self.do_sample and not self.steady_timing
 
 
 PAPER_SAMPLING = {
@@ -56,6 +69,7 @@ PAPER_SAMPLING = {
     "limit_holds": False,
     "protect_end": False,
     "protect_timing": False,
+    "steady_timing": False,
     "repetition_window": 0,
 }
 
@@ -74,8 +88,9 @@ def draw(logits: torch.Tensor, sampling: Sampling, generator: torch.Generator | 
 
 def draw_durations(logits: torch.Tensor, sampling: Sampling, generator: torch.Generator | None) -> torch.Tensor:
     """`(batch, max_duration)` logits to `(batch,)` frames."""
-    is_protected = sampling.do_sample and sampling.protect_timing
-    return 1 + (_categorical(logits, generator) if is_protected else draw(logits, sampling, generator))
+    if not sampling.draws_timing:
+        return 1 + logits.argmax(-1)
+    return 1 + (_categorical(logits, generator) if sampling.protect_timing else draw(logits, sampling, generator))
 
 
 def draw_codes(
@@ -111,10 +126,12 @@ def draw_moves(
     """`(batch, moves)` logits to `(batch,)` moves. Whether to stay is not sharpened, as that would change the pace.
 
     `stay_chance` is `(batch,)`: the chance of having stayed on the symbol until now. Each further step is likelier to
-    stay than not, so without sampling the stay gets its median length.
+    stay than not, so a stay that is not drawn ends at a quantile of its whole length.
     """
     chance = logits.softmax(-1)[..., 0]
-    stays = _bernoulli(chance, generator) if sampling.do_sample else stay_chance * chance > 0.5
+    if not sampling.draws_timing:
+        return (1 + logits[..., 1:].argmax(-1)) * (stay_chance * chance <= 1 - sampling.stay_quantile)
+    stays = _bernoulli(chance, generator)
     return (1 + draw(logits[..., 1:], sampling, generator)) * ~stays
 
 

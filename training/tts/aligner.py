@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from tqdm.auto import trange
 
 from lace_hf.tts.aids.tracking import MAX_MOVE
@@ -15,18 +16,26 @@ from lace_hf.utils.jit import jit
 
 from .sounds import Floats, Integers, Sounds, Utterance
 
+# Left to learn it, the aligner lets a stress mark stand for its vowel, and the model then learns to drop sounds.
+_PHONE_SKIP = 1e-3
+
 
 class Aligner(NamedTuple):
-    """How the symbols sound, and their `(symbols,)` chances to go on and to be skipped."""
+    """How the symbols sound, and their `(symbols,)` chances to go on and to be skipped.
+
+    Attributes:
+        is_phone: `(symbols,)`: those that are hardly ever skipped, unlike spaces, stress marks and punctuation.
+    """
 
     sounds: Sounds
     stays: Floats
     skips: Floats
+    is_phone: NDArray[np.bool_]
 
     @classmethod
-    def flat(cls, sounds: Sounds, symbols: int) -> "Aligner":
+    def flat(cls, sounds: Sounds, is_phone: NDArray[np.bool_]) -> "Aligner":
         """One that knows nothing of the timing yet."""
-        return cls(sounds, np.full(symbols, 0.7), np.full(symbols, 0.1))
+        return cls(sounds, np.full(len(is_phone), 0.7), np.where(is_phone, _PHONE_SKIP, 0.1), is_phone)
 
     def fit(self, utterances: Sequence[Utterance], rounds: int) -> "Aligner":
         """Learn by Baum-Welch, starting from this one."""
@@ -35,7 +44,8 @@ class Aligner(NamedTuple):
             events = np.zeros((3, len(self.stays)))
             sounds = aligner.sounds.fit(aligner._shares(utterances, events))
             stayed, left, skipped = events
-            aligner = Aligner(sounds, (stayed + 1) / (stayed + left + 2), (skipped + 1) / (skipped + left + 2))
+            skips = np.where(self.is_phone, _PHONE_SKIP, (skipped + 1) / (skipped + left + 2))
+            aligner = Aligner(sounds, (stayed + 1) / (stayed + left + 2), skips, self.is_phone)
         return aligner
 
     def moves(self, utterance: Utterance) -> Integers:

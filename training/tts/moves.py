@@ -1,6 +1,7 @@
 """The `phoneme_moves` of a token set's rows."""
 
 import copy
+import unicodedata
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
@@ -48,7 +49,7 @@ class MoveFinder:
             CodeCounts(np.full((layers, size, symbols), 1 / size))
             if by == "codes"
             else LatentMeans(np.zeros((symbols, dim)), np.eye(dim)),
-            symbols,
+            np.array([False, *map(_is_phone, model.config.symbols)]),
         )
         if is_trained:
             aligner = aligner._replace(sounds=aligner.sounds.fit(self._as_spoken(model, some)))
@@ -93,3 +94,8 @@ class MoveFinder:
             (self._utterance(row), np.eye(len(row["input_ids"]) + 2)[row["moves"].cumsum() - row["moves"]])
             for row in spoken
         ]
+
+
+def _is_phone(symbol: str) -> bool:
+    """Unicode has the marks for stress and length as modifier letters, apart from the phones."""
+    return unicodedata.category(symbol[0]) in ("Ll", "Lo", "Lu")
