@@ -2,19 +2,22 @@
 
 import shutil
 
+import numpy as np
 import pytest
 import soundfile
 import torch
 
 import lace_hf
+from benchmarks import own_voice
 from lace_hf.cli.main import run
 from lace_hf.codec.fingerprint import weights_digest
+from lace_hf.data.speech import load_speech
 from training.halve import halve
 from training.loop.recipe import read_recipe
 from training.tts.recipe import TTSRecipe
 from training.tts.task import TTSTask
 
-from .corpora import tokenize
+from .corpora import TEXTS, tokenize
 from .helpers import ROOT, SMALL_MODEL, tiny_tts
 from .launching import CONFIGS, curve, train_here
 
@@ -32,19 +35,32 @@ def changed(before, after):
 
 def test_the_recipe_goes_from_clips_to_a_voice_that_speaks(arguments, tmp_path):
     more = ["steps=60", "optimizer.learning_rate=5e-3", "generation.temperature=0.3", "config.dropout=0.05"]
-    train_here("finetune-tts.yaml", *arguments, *more)
+    train_here("finetune-tts.yaml", *arguments, *more, "freeze_text=true", "data.speeds=[0.95,1]")
     for name in ("code_loss", "decoder_loss"):
         first, *_, last = curve(tmp_path / "run", f"train/{name}")
         assert last < 0.8 * first
     base, tuned = lace_hf.load_tts(tmp_path / "base"), lace_hf.load_tts(tmp_path / "run/model")
     in_codec = {name for name in changed(base, tuned) if name.startswith("codec.")}
     assert in_codec
+    assert not any(name.startswith(("tracker.", "decoder.embed_in.")) for name in changed(base, tuned))
     assert all(name.startswith("codec.backbone.decoder.") for name in in_codec)
     assert tuned.codec.fingerprint() == base.codec.fingerprint()
     assert (tuned.sampling().temperature, tuned.config.dropout) == (0.3, 0.05)
     assert not any(str(tmp_path) in path.read_text() for path in (tmp_path / "run/model").glob("*.json"))
     run(["speak", "Hello.", f"{tmp_path}/out.wav", "--model", f"{tmp_path}/run/model"])
     assert soundfile.info(tmp_path / "out.wav").frames > 0
+
+
+def test_each_training_clip_comes_at_each_speed_with_the_audio_of_its_tokens(arguments):
+    task = TTSTask(read_recipe(TTSRecipe, CONFIGS / "finetune-tts.yaml", [*arguments, "data.speeds=[1,0.8]"]))
+    own, slow = np.reshape(task.utterances.rows["num_samples"], (-1, 2)).T
+    assert own.tolist() == [7000, 8000, 9000, 10_000]
+    assert slow == pytest.approx(own / 0.8, abs=1)
+    batch = task.utterances[0]
+    assert len(batch["audio"]) == 8
+    for audio, codes, durations in zip(batch["audio"], batch["audio_codes"], batch["durations"], strict=True):
+        again = lace_hf.union_align(task.model.codec.encode(audio[None, None, : audio.nonzero().max() + 1]))
+        assert torch.equal(again.audio_codes[0], codes[:, durations[0] > 0])
 
 
 def test_it_resumes_exactly(arguments, tmp_path):
@@ -89,9 +105,22 @@ def test_what_does_not_fit_the_saved_model_is_refused(arguments, corpus, tmp_pat
         ("codec=lace-mini", "not both"),
         ("model=lace-mini", "not a text-to-speech model"),
         ("model=null", "needs data.tokens"),
+        ("data.speeds=[0]", "from 0.5 to 2"),
         ("data.source=null", "data.source=FOLDER"),
         (f"data.source={tmp_path}/untitled", "have no text"),
         (f"data.tokens={other_rate}", "other options"),
     ]:
         with pytest.raises(ValueError, match=message):
             TTSTask(read_recipe(TTSRecipe, CONFIGS / "finetune-tts.yaml", [*arguments, change]))
+
+
+def test_the_benchmark_holds_out_every_clip_that_it_does_not_train_on(corpus, tmp_path, monkeypatch):
+    clips = list(load_speech(str(corpus / "audio")))
+    with pytest.raises(ValueError, match="needs over 300 s"):
+        own_voice.split(clips)
+    monkeypatch.setattr(own_voice, "TRAINING_SECONDS", 0.8)
+    training, held_out = own_voice.split(clips)
+    own_voice.write_folder(training, tmp_path)
+    written = list(load_speech(str(tmp_path))["text_normalized"])
+    assert len(written) == 2
+    assert sorted([*written, *(row["text_normalized"] for row in held_out)]) == sorted(TEXTS)

@@ -141,6 +141,13 @@ def test_the_mini_recipe_learns_and_is_stored_without_its_codec(corpus, mini, tm
     assert weights_digest(lace_hf.load_tts(tmp_path / "small").codec) == weights_digest(mini)
 
 
+def test_the_small_recipe_has_every_aid_and_learns(corpus, tmp_path):
+    train_here("small-tts.yaml", *settings(corpus, tmp_path, "steps=30", "log_every=5"))
+    config = lace_hf.load_tts(tmp_path / "run/model").config
+    assert all([config.track_phonemes, config.tie_codewords, config.hold_token, config.text_dropout])
+    assert curve(tmp_path / "run", "train/loss")[-1] < 0.8 * curve(tmp_path / "run", "train/loss")[0]
+
+
 def test_only_the_default_speaker_goes_without_a_reference(corpus, tmp_path):
     recipe = settings(corpus, tmp_path, "data.reference_dropout=1", "data.default_speaker='1'")
     batch = TTSTask(read_recipe(TTSRecipe, CONFIGS / "tts.yaml", recipe)).utterances[0]

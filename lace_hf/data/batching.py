@@ -50,13 +50,14 @@ class ClipCoder:
 
     def _code_batch(self, clips: dict[int, torch.Tensor]) -> Results:
         try:
-            yield from zip(clips, self._columns(list(clips.values())), strict=True)
+            yield from zip(clips, self.columns(list(clips.values())), strict=True)
         except ValueError as error:
             # A clip that the codec refuses must not take the others with it.
             for index, clip in clips.items():
                 yield from self._code_batch({index: clip}) if len(clips) > 1 else [(index, str(error))]
 
-    def _columns(self, clips: list[torch.Tensor]) -> list[Columns]:
+    def columns(self, clips: list[torch.Tensor]) -> list[Columns]:
+        """Code `(samples,)` clips at the codec's sampling rate, as one batch."""
         audio, mask = stack_padded(clips), stack_padded([torch.ones_like(clip, dtype=torch.bool) for clip in clips])
         tokens = self.codec.encode(audio[:, None], mask, batched=len(clips) > 1, **self.options)
         tokens = union_align(tokens) if self.align else tokens

@@ -49,7 +49,8 @@ class MoveFinder:
             CodeCounts(np.full((layers, size, symbols), 1 / size))
             if by == "codes"
             else LatentMeans(np.zeros((symbols, dim)), np.eye(dim)),
-            np.array([False, *map(_is_phone, model.config.symbols)]),
+            # By codes, the aligner keeps the phones without being told.
+            np.array([False, *map(_is_phone, model.config.symbols)]) & (by == "latents"),
         )
         if is_trained:
             aligner = aligner._replace(sounds=aligner.sounds.fit(self._as_spoken(model, some)))

@@ -18,6 +18,8 @@ class TTSRecipe(Recipe):
         token_options: Options that the tokens must have been made with.
         config: Fields of `LaceTTSConfig`.
         generation: Fields of `Sampling`, to save with the model.
+        freeze_text: Whether the phoneme embeddings, and all that `track_phonemes` adds, stay as they are. Minutes of
+            speech hold too few words to teach them.
     """
 
     model: str | None = None
@@ -25,6 +27,7 @@ class TTSRecipe(Recipe):
     token_options: dict[str, Any] = field(default_factory=dict)
     config: dict[str, Any] = field(default_factory=dict)
     generation: dict[str, Any] = field(default_factory=dict)
+    freeze_text: bool = False
     data: UtteranceRecipe = field(default_factory=UtteranceRecipe)
     decoder: DecoderRecipe = field(default_factory=DecoderRecipe)
 
@@ -32,5 +35,11 @@ class TTSRecipe(Recipe):
         super().__post_init__()
         if self.data.tokens is None and self.data.source is None:
             raise ValueError("The recipe needs data.tokens=FOLDER of `lace tokenize`, or data.source=FOLDER of clips.")
+        if self.data.speeds and self.data.source is None:
+            raise ValueError("Other speeds need the audio. Give data.source=FOLDER, or set data.speeds=[].")
+        if not all(0.5 <= speed <= 2 for speed in self.data.speeds):
+            raise ValueError(f"data.speeds must be from 0.5 to 2, not {self.data.speeds}.")
+        if self.freeze_text and self.model is None:
+            raise ValueError("A new model has yet to learn to read. Give model=, or set freeze_text=false.")
         if self.decoder.crops and self.data.source is None:
             raise ValueError("Tuning the decoder needs the audio. Give data.source=FOLDER, or set decoder.crops=0.")

@@ -13,6 +13,7 @@ import torch
 
 from lace_hf import LaceTTSForCausalLM
 from lace_hf.data.token_sets import read_tokens
+from lace_hf.tts.aids.tracking import PhonemeTracker
 from lace_hf.tts.processing_lace_tts import REFERENCE_SECONDS
 from lace_hf.utils.names import check_names
 
@@ -20,6 +21,7 @@ from ..loop.trainer import Task, Validation
 from .decoder import DecoderTuner
 from .moves import MoveFinder
 from .recipe import TTSRecipe
+from .speeds import at_speeds
 from .start import check_fit, start_of
 from .utterances import Utterances, with_phonemes
 
@@ -36,8 +38,13 @@ class TTSTask(Task):
         self.tuner = DecoderTuner(self.model.codec, recipe.decoder) if recipe.decoder.crops else None
         if recipe.decoder.alone:
             self.model.requires_grad_(False)
+        if recipe.freeze_text:
+            trackers = (aid for aid in self.model.aids if isinstance(aid, PhonemeTracker))
+            for module in (self.model.get_input_embeddings(), *trackers):
+                module.requires_grad_(False)
 
         training, validation = self._split(self._usable(rows, recipe), recipe)
+        training = at_speeds(training, data.speeds, self.model.codec) if data.speeds else training
         frames = round(REFERENCE_SECONDS * config.codec_config.frame_rate)
         if data.default_speaker is not None:
             check_names([data.default_speaker], set(training["speaker_id"]), "default_speaker")

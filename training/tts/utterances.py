@@ -3,7 +3,7 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import datasets
@@ -12,10 +12,10 @@ import torch
 from torch.utils.data import DataLoader
 
 from lace_hf import LacePhonemeTokenizer
-from lace_hf.audio import read_mono
 from lace_hf.segmentation.durations import stack_padded
 
 from .moves import MoveFinder
+from .speeds import read_at_speed
 
 
 @dataclass
@@ -26,7 +26,8 @@ class UtteranceRecipe:
         tokens: A folder of `lace tokenize`.
         source, split: Clips with texts, as for `load_speech`. Without `tokens`, they are tokenized in memory, which
             suits up to a few hours. With `tokens`, they are the audio of those, which `decoder` needs.
-        validation_tokens: Another, to validate on. Without it, `validation_clips` are set aside from the first.
+        speeds: If given, each training clip of `source` is used at each of these speeds, where 1 is its own.
+        validation_tokens: Another folder of tokens, to validate on. Without it, `validation_clips` are set aside.
         validation_clips: The most clips to validate on. 0 trains on every clip, and validates on none.
         batch_positions: The most positions in a batch on each process, padding included.
         max_seconds: Longer utterances are left out.
@@ -39,6 +40,7 @@ class UtteranceRecipe:
     tokens: str | None = None
     source: str | None = None
     split: str | None = None
+    speeds: list[float] = field(default_factory=list)
     validation_tokens: str | None = None
     validation_clips: int = 64
     batch_positions: int = 8000
@@ -90,7 +92,7 @@ class Utterances:
         audio_rate: int | None = None,
     ) -> None:
         self.rows, self.recipe, self.reference_frames = rows.with_format("numpy"), recipe, reference_frames
-        self.clips = rows.select_columns(["id", "audio", "num_samples"]) if audio_rate else rows
+        self.clips = rows.remove_columns(["audio_codes", "durations"])
         self.seed, self.find_moves, self.audio_rate = seed, find_moves, audio_rate
         self.by_speaker = defaultdict(list)
         for index, speaker in enumerate(rows["speaker_id"]):
@@ -127,9 +129,9 @@ class Utterances:
 
     def _audio(self, index: int, sampling_rate: int) -> torch.Tensor:
         row = self.clips[index]
-        if len(samples := read_mono(row["audio"], sampling_rate)) != row["num_samples"]:
+        if len(samples := read_at_speed(row["audio"], sampling_rate, row.get("speed", 1))) != row["num_samples"]:
             raise ValueError(f"The clip {row['id']} in data.source is not the one that data.tokens were made of.")
-        return torch.from_numpy(samples)
+        return samples
 
     def _reference(self, index: int, row: dict[str, Any], rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         others = [other for other in self.by_speaker[row["speaker_id"]] if other != index]

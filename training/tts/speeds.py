@@ -1,0 +1,29 @@
+"""Copies of clips at other speeds. Each copy gets other codes, so a model cannot learn a few clips by heart."""
+
+import datasets
+import numpy as np
+import torch
+from tqdm.auto import tqdm
+
+from lace_hf import LaceCodecModel
+from lace_hf.audio import AudioSource, read_mono
+from lace_hf.data.batching import ClipCoder
+
+
+def read_at_speed(source: AudioSource, sampling_rate: int, speed: float) -> torch.Tensor:
+    """`(samples,)` that play `speed` times as fast, and as high, at `sampling_rate`."""
+    return torch.from_numpy(read_mono(source, round(sampling_rate / speed)))
+
+
+def at_speeds(rows: datasets.Dataset, speeds: list[float], codec: LaceCodecModel) -> datasets.Dataset:
+    """Each row once for each speed, with new tokens of its `audio` and a column `speed`."""
+    coder, rate = ClipCoder(codec, {}, align=True, batch_size=1), codec.config.sampling_rate
+    tokens = datasets.Dataset.from_list(
+        [
+            {**coder.columns([read_at_speed(source, rate, speed)])[0], "speed": speed}
+            for source in tqdm(rows["audio"], "Tokenizing at other speeds", unit="clip", delay=2, leave=False)
+            for speed in speeds
+        ]
+    )
+    rest = rows.select_columns([name for name in rows.column_names if name not in tokens.column_names])
+    return datasets.concatenate_datasets([rest.select(np.arange(len(rows)).repeat(len(speeds))), tokens], axis=1)
