@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import soundfile
+import torch
 from transformers import AutoModelForCausalLM, pipeline
 
 import lace_hf
@@ -29,12 +30,14 @@ def voice():
     return model
 
 
-def test_the_package_holds_the_codec_once_and_a_saved_copy_is_whole(voice, mini, tmp_path):
-    assert sum(path.stat().st_size for path in Path(lace_hf.MINI_TTS).iterdir()) < 6e6
-    assert weights_digest(voice.codec) == weights_digest(mini)
-    voice.save_pretrained(tmp_path)
-    assert '"bundled_codec": null' in (tmp_path / "config.json").read_text()
-    assert weights_digest(lace_hf.load_tts(tmp_path)) == weights_digest(voice)
+def test_it_is_small_and_has_the_tokens_of_lace_small_with_a_decoder_of_its_own(voice):
+    assert sum(path.stat().st_size for path in Path(lace_hf.MINI_TTS).iterdir()) < 20e6
+    small, audio = lace_hf.load_codec("lace-small"), read_mono(lace_hf.MINI_VOICES["john"], 24_000)
+    own = voice.codec.encode(torch.from_numpy(audio)[None, None])
+    theirs = small.encode(torch.from_numpy(audio)[None, None], **asdict(voice.codec.config.options()))
+    assert torch.equal(own.audio_codes, theirs.audio_codes)
+    assert small.fingerprint() in voice.codec.fingerprints()
+    assert weights_digest(voice.codec.backbone.decoder) != weights_digest(small.backbone.decoder)
 
 
 def test_it_is_saved_as_its_recipe_says(voice):

@@ -138,7 +138,11 @@ def test_the_mini_recipe_learns_and_is_stored_without_its_codec(corpus, mini, tm
         assert curve(tmp_path / "run", f"train/{name}")[-1] < curve(tmp_path / "run", f"train/{name}")[0] / 2
     halve(tmp_path / "run/model", tmp_path / "small")
     assert (tmp_path / "small/model.safetensors").stat().st_size < 2e6
-    assert weights_digest(lace_hf.load_tts(tmp_path / "small").codec) == weights_digest(mini)
+    small = lace_hf.load_tts(tmp_path / "small")
+    assert weights_digest(small.codec) == weights_digest(mini)
+    small.save_pretrained(tmp_path / "copy")
+    assert '"bundled_codec": null' in (tmp_path / "copy/config.json").read_text()
+    assert weights_digest(lace_hf.load_tts(tmp_path / "copy")) == weights_digest(small)
 
 
 def test_the_small_recipe_has_every_aid_and_learns(corpus, tmp_path):

@@ -1,34 +1,37 @@
-# The bundled voice, from scratch. Pass data.tokens=FOLDER; docs/tts.md gives the commands that make its tokens.
+# The bundled voice's language model, from scratch. Pass data.tokens=FOLDER; docs/tts.md has the commands.
 output_dir: runs/lace-mini-tts
-steps: 6500
+steps: 4500
 
 config:
-  hidden_size: 192
+  hidden_size: 256
   num_hidden_layers: 4
   num_attention_heads: 4
-  intermediate_size: 512
+  intermediate_size: 768
   dropout: 0.0
-  max_phonemes: 200
+  max_phonemes: 400
   focal_gamma: 0
   duration_loss_weight: 0.3
+  layer_loss_decay: 0.75
   track_phonemes: true
   tie_codewords: true
   hold_token: true
-  text_dropout: 0.12
+  text_dropout: 0.1
 
 generation:
   temperature: 0.5
   guidance_scale: 2.0
   protect_timing: true
+  steady_timing: true
+  stay_quantile: 0.7
 
 token_options:
-  num_quantizers: 4
   compression_rate: 0.5
 
 data:
-  batch_positions: 3600
+  batch_positions: 6000
   reference_dropout: 0.2
   default_speaker: ljspeech
+  align_by: latents
 
 optimizer:
   name: soap
@@ -41,3 +44,6 @@ optimizer:
 
 validate_every: 500
 save_every: 250
+
+# A run that began with the last release goes on as it was.
+revised: [steps, config, generation, token_options, data.batch_positions, data.align_by]

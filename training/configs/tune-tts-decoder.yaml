@@ -1,7 +1,7 @@
 # Tunes a saved voice's own copy of the decoder. Pass model=FOLDER, data.tokens=FOLDER and their audio as data.source=FOLDER.
 model: runs/lace-mini-tts/model
 output_dir: runs/tune-tts-decoder
-steps: 1000
+steps: 500
 
 decoder:
   crops: 20
