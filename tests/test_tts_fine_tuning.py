@@ -43,6 +43,7 @@ def test_the_recipe_goes_from_clips_to_a_voice_that_speaks(arguments, tmp_path):
     in_codec = {name for name in changed(base, tuned) if name.startswith("codec.")}
     assert in_codec
     assert not any(name.startswith(("tracker.", "decoder.embed_in.")) for name in changed(base, tuned))
+    assert torch.equal(base.get_input_embeddings().weight, tuned.get_input_embeddings().weight)
     assert all(name.startswith("codec.backbone.decoder.") for name in in_codec)
     assert tuned.codec.fingerprint() == base.codec.fingerprint()
     assert (tuned.sampling().temperature, tuned.config.dropout) == (0.3, 0.05)
@@ -112,6 +113,8 @@ def test_what_does_not_fit_the_saved_model_is_refused(arguments, corpus, tmp_pat
     ]:
         with pytest.raises(ValueError, match=message):
             TTSTask(read_recipe(TTSRecipe, CONFIGS / "finetune-tts.yaml", [*arguments, change]))
+    with pytest.raises(ValueError, match="yet to learn to read"):
+        read_recipe(TTSRecipe, CONFIGS / "finetune-tts.yaml", [*arguments, "model=null", "freeze_text=true"])
 
 
 def test_the_benchmark_holds_out_every_clip_that_it_does_not_train_on(corpus, tmp_path, monkeypatch):
