@@ -1,4 +1,4 @@
-"""Our backbones against transformers' own models, in float32. Only Mimi has its published weights."""
+"""Our backbones against transformers' own models, in float32. Only `mimi` has its published weights."""
 
 import argparse
 import tempfile
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch.utils.flop_counter import FlopCounterMode
-from transformers import AutoModel, DacConfig, DacModel, EncodecConfig, EncodecModel, MimiModel
+from transformers import AutoModel, DacConfig, DacModel, EncodecConfig, EncodecModel, MimiConfig, MimiModel
 
 import lace_hf
 from lace_hf.audio import read_mono
@@ -23,6 +23,7 @@ from .timing import hardware, race
 RATE = 24_000
 MODELS: dict[str, Callable[[], Any]] = {
     "mimi": lambda: MimiModel.from_pretrained("kyutai/mimi"),
+    "random-mimi": lambda: MimiModel(MimiConfig()),
     "encodec": lambda: EncodecModel(EncodecConfig()),
     "dac": lambda: DacModel(DacConfig(sampling_rate=RATE, downsampling_ratios=[2, 4, 5, 8], n_codebooks=32)),
 }
@@ -59,7 +60,7 @@ def speed(name: str, seconds: float, threads: int, device: str, rounds: int) -> 
     times = race(contenders, rounds)
     totals = [times[f"{side} encode"] + times[f"{side} decode"] for side in ("theirs", "ours")]
     share = counter.get_total_flops() / totals[1] / (40 * _MATRIX**3 / times["products"])
-    pairs = [f"{times[f'{side} encode']:.2f} + {times[f'{side} decode']:.2f}" for side in ("theirs", "ours")]
+    pairs = [f"{times[f'{side} encode']:#.3g} + {times[f'{side} decode']:#.3g}" for side in ("theirs", "ours")]
     ratios = [totals[0] / totals[1], times["theirs encode"] / times["search"]]
     return [name, str(threads), *pairs, *(f"{ratio:.2f}" for ratio in ratios), f"{share:.0%}"]
 
@@ -86,7 +87,7 @@ def memory(name: str) -> list[str]:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=["mimi", "encodec", "dac"])
     parser.add_argument("--seconds", type=float, default=20)
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--device", default="cpu")

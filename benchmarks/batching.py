@@ -1,11 +1,13 @@
-"""How far the tokens of `lace tokenize --batch-size` are from those of clips coded alone.
+"""How far the tokens of `lace tokenize --batch-size` are from those of clips coded alone, and how much faster.
 
 python -m benchmarks.batching DATA
 """
 
 import argparse
 import tempfile
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -16,6 +18,8 @@ from lace_hf.data.speech import load_speech
 from lace_hf.data.token_sets import read_tokens, write_tokens
 from lace_hf.segmentation.durations import expand
 from lace_hf.utils.markdown import markdown_table
+
+from .timing import hardware, race
 
 _LAST = 15
 
@@ -30,13 +34,18 @@ def main() -> None:
     arguments = parser.parse_args()
     codec = load_codec(arguments.model).to(arguments.device)
 
-    def codes(folder: Path, batch_size: int) -> list[torch.Tensor]:
-        write_tokens(arguments.data, folder, codec, batch_size=batch_size, compression_rate=0.7, anchor_layer=2)
-        rows = read_tokens(folder)[0].with_format("torch")
-        return [expand(row["audio_codes"], row["durations"].long()) for row in rows]
+    def codes(batch_size: int) -> list[torch.Tensor]:
+        with tempfile.TemporaryDirectory() as folder:
+            options: dict[str, Any] = {"batch_size": batch_size, "compression_rate": 0.7, "anchor_layer": 2}
+            write_tokens(arguments.data, Path(folder), codec, **options)
+            rows = read_tokens(folder)[0].with_format("torch")
+            return [expand(row["audio_codes"], row["durations"].long()) for row in rows]
 
-    with tempfile.TemporaryDirectory() as folder:
-        alone, together = codes(Path(folder, "alone"), 1), codes(Path(folder, "together"), arguments.batch_size)
+    alone, together = codes(1), codes(arguments.batch_size)
+    seconds = sum(clip.shape[-1] for clip in alone) / codec.config.frame_rate
+    times = race({"alone": partial(codes, 1), "in batches": partial(codes, arguments.batch_size)}, rounds=1)
+    print(hardware(str(codec.device)))
+    print("Times real time:", ", ".join(f"{seconds / each:.0f} {name}" for name, each in times.items()))
     clips = (read_mono(row["audio"], codec.config.sampling_rate) for row in load_speech(arguments.data))
     latents = [torch.cat(codec.latent_windows(torch.from_numpy(clip)[None, None])) for clip in clips]
     print(f"{sum(not torch.equal(*pair) for pair in zip(alone, together, strict=True))} of {len(alone)} clips differ.")
