@@ -35,7 +35,8 @@ def training_step(model: lace_hf.LaceTTSForCausalLM) -> str:
     with torch.no_grad():
         before = model.eval()(**inputs, labels=tokens.audio_codes).loss
     model.train()(**inputs, labels=tokens.audio_codes).loss.backward()
-    torch.optim.Adam(trained, 1e-4).step()
+    # Adam's first step moves every weight by its whole rate, so this is a rate from early in the warm-up.
+    torch.optim.Adam(trained, 1e-6).step()
     model.eval().zero_grad()
     with torch.no_grad():
         after = model(**inputs, labels=tokens.audio_codes).loss

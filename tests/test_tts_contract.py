@@ -110,6 +110,18 @@ def test_logits_processors_shape_every_layers_codes(endless, tts):
     assert (penalised.audio_codes[..., 1] != 13).all()
 
 
+def test_the_caller_may_change_in_place_or_train_on_all_that_it_gets(any_tts):
+    streamer, inputs = Recorder(), prompt() | {"max_new_tokens": 6, "seed": 0}
+    output = any_tts.generate(
+        **inputs,
+        logits_processor=[lambda ids, scores: scores.index_fill_(-1, torch.tensor([5]), 1e4)],
+        streamer=streamer,
+    )
+    assert output.audio_codes.unique().tolist() == [5]
+    given = [*streamer.values, *output.audio, *filter(torch.is_tensor, output.values())]
+    assert not any(tensor.is_inference() for tensor in given)
+
+
 def test_a_stopping_criterion_ends_only_its_item_and_the_layers_finish(endless):
     def first_after_5(ids, scores):
         return torch.tensor([ids.shape[1] == 10 + 5, False])

@@ -87,9 +87,14 @@ def draw_steps(
     decoder = _CachedDecoder(model, prompt, state.max_steps, is_static, settings.compile_config)
 
     while not state.is_done():
-        logits = decoder.step(_next_step(model, prompt, state, is_guided))
-        logits = apply_guidance(logits, sampling.guidance_scale) if is_guided else logits
-        state.advance(_processed(logits, call, state, input_ids.shape[1]) if call.logits_processor else logits)
+        # A small model's time is mostly that of calling torch, which inference mode cuts by a tenth. Its tensors refuse
+        # gradients and changes in place, so none of them goes to the caller.
+        with torch.inference_mode():
+            logits = decoder.step(_next_step(model, prompt, state, is_guided))
+            logits = apply_guidance(logits, sampling.guidance_scale) if is_guided else logits
+        logits = _processed(logits, call, state, input_ids.shape[1]) if call.logits_processor else logits
+        with torch.inference_mode():
+            state.advance(logits)
         if call.stopping_criteria:
             sequences: Any = torch.cat([input_ids, state.codes[:, 0, : state.step]], -1)
             state.stop(call.stopping_criteria(sequences, None))  # type: ignore[arg-type]
@@ -98,7 +103,7 @@ def draw_steps(
 
 def _processed(logits: Logits, call: Call, state: GenerationState, text_length: int) -> Logits:
     """The processors see a row for each layer of each item. Phonemes are no codes, so end tokens stand in for them."""
-    end, scores = call.model.end_token, logits.codes[:, -1].float()
+    end, scores = call.model.end_token, logits.codes[:, -1].to(torch.float32, copy=True)
     history: Any = F.pad(state.codes[..., : state.step].clamp(max=end), (text_length, 0), value=end).flatten(0, 1)
     rows: Any = scores.flatten(0, 1)
     return logits._replace(codes=call.logits_processor(history, rows).view_as(scores)[:, None])
