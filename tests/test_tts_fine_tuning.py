@@ -35,7 +35,7 @@ def changed(before, after):
 
 def test_the_recipe_goes_from_clips_to_a_voice_that_speaks(arguments, tmp_path):
     more = ["steps=60", "optimizer.learning_rate=5e-3", "generation.temperature=0.3", "config.dropout=0.05"]
-    train_here("finetune-tts.yaml", *arguments, *more, "freeze_text=true", "data.speeds=[0.95,1]")
+    train_here("finetune-tts.yaml", *arguments, *more)
     for name in ("code_loss", "decoder_loss"):
         first, *_, last = curve(tmp_path / "run", f"train/{name}")
         assert last < 0.8 * first
@@ -105,7 +105,7 @@ def test_what_does_not_fit_the_saved_model_is_refused(arguments, corpus, tmp_pat
         ("config.hidden_size=8", "changes the architecture"),
         ("codec=lace-mini", "not both"),
         ("model=lace-mini", "not a text-to-speech model"),
-        ("model=null", "needs data.tokens"),
+        ("model=null", "yet to learn to read"),
         ("data.speeds=[0]", "from 0.5 to 2"),
         ("data.source=null", "data.source=FOLDER"),
         (f"data.source={tmp_path}/untitled", "have no text"),
@@ -113,8 +113,8 @@ def test_what_does_not_fit_the_saved_model_is_refused(arguments, corpus, tmp_pat
     ]:
         with pytest.raises(ValueError, match=message):
             TTSTask(read_recipe(TTSRecipe, CONFIGS / "finetune-tts.yaml", [*arguments, change]))
-    with pytest.raises(ValueError, match="yet to learn to read"):
-        read_recipe(TTSRecipe, CONFIGS / "finetune-tts.yaml", [*arguments, "model=null", "freeze_text=true"])
+    with pytest.raises(ValueError, match=r"needs data\.tokens"):
+        TTSTask(read_recipe(TTSRecipe, CONFIGS / "finetune-tts.yaml", [*arguments, "model=null", "freeze_text=false"]))
 
 
 def test_the_benchmark_holds_out_every_clip_that_it_does_not_train_on(corpus, tmp_path, monkeypatch):
