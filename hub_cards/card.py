@@ -89,6 +89,7 @@ def write_card(
         language=escape(getattr(model.config, "language", "")),
         setting=escape(describe_options(config.options())),
         base=escape(config.base_model or ""),
+        base_voice=escape(getattr(model.config, "base_voice", None) or ""),
         licence=escape(config.license or ""),
         steps=int((training or {}).get("steps", 0)),
         trained_on=escape(", ".join(trained_on)),

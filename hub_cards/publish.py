@@ -37,7 +37,7 @@ def stage(arguments: argparse.Namespace, folder: Path) -> None:
     record = Path(BUNDLED_MODELS.get(arguments.model, arguments.model), "training.json")
     training = json.loads(shutil.copyfile(record, folder / record.name).read_bytes()) if record.exists() else None
     # The credit for a bundled model's training data passes to the models that are made from it.
-    sources = {arguments.model, codec_of(model).origin, config.base_model}
+    sources = {arguments.model, codec_of(model).origin, config.base_model, getattr(model.config, "base_voice", None)}
     if "lace-small" in sources:  # It grew from lace-mini, on the same speech.
         sources.add("lace-mini")
     notes = [_NOTES / f"{name}.md" for name, path in BUNDLED_MODELS.items() if name in sources or path in sources]

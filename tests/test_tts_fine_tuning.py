@@ -9,12 +9,14 @@ import torch
 
 import lace_hf
 from benchmarks import own_voice
+from hub_cards import publish
 from lace_hf.cli.main import run
 from lace_hf.codec.fingerprint import weights_digest
 from lace_hf.data.speech import load_speech
 from training.halve import halve
 from training.loop.recipe import read_recipe
 from training.tts.recipe import TTSRecipe
+from training.tts.start import start_of
 from training.tts.task import TTSTask
 
 from .corpora import TEXTS, tokenize
@@ -62,6 +64,19 @@ def test_each_training_clip_comes_at_each_speed_with_the_audio_of_its_tokens(arg
     for audio, codes, durations in zip(batch["audio"], batch["audio_codes"], batch["durations"], strict=True):
         again = lace_hf.union_align(task.model.codec.encode(audio[None, None, : audio.nonzero().max() + 1]))
         assert torch.equal(again.audio_codes[0], codes[:, durations[0] > 0])
+
+
+def test_the_card_of_a_voice_credits_the_data_of_the_bundled_one_that_it_comes_from(arguments, tmp_path):
+    def card_after_tuning(model, name):
+        recipe = read_recipe(TTSRecipe, CONFIGS / "finetune-tts.yaml", [*arguments, f"model={model}"])
+        start_of(recipe).model.save_pretrained(tmp_path / name)
+        publish.main([f"{tmp_path}/{name}", "me/voice", "--dry-run", f"{tmp_path}/{name}-card"])
+        return (tmp_path / f"{name}-card/README.md").read_text(encoding="utf-8")
+
+    assert "lace-mini-tts" not in card_after_tuning(tmp_path / "base", "other")
+    for model, name in [("lace-mini-tts", "first"), (tmp_path / "first", "second")]:
+        card = card_after_tuning(model, name)
+        assert all(words in card for words in ("fine-tuned from lace-mini-tts", "Piper", "its owner's consent"))
 
 
 def test_it_resumes_exactly(arguments, tmp_path):

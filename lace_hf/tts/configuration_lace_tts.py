@@ -28,6 +28,7 @@ class LaceTTSConfig(InstalledCode, PreTrainedConfig):
     Args:
         codec_config: The codec that the model holds. Its default options are those of the model's tokens.
         bundled_codec: In a saved folder that lacks the codec's weights, the bundled codec that has them.
+        base_voice: The bundled TTS model that these weights were fine-tuned from, if any. The card credits its data.
         language: The espeak-ng language of the text.
         symbols: The phoneme symbols, as for `LacePhonemeTokenizer`.
         max_phonemes: The longest text, in symbols.
@@ -47,6 +48,7 @@ class LaceTTSConfig(InstalledCode, PreTrainedConfig):
 
     codec_config: Any = None
     bundled_codec: str | None = None
+    base_voice: str | None = None
     language: str = "en-us"
     symbols: str = SYMBOLS
     max_phonemes: int = 600

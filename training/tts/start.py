@@ -10,6 +10,7 @@ from lace_hf import LaceCodecModel, LaceTTSForCausalLM, load_codec, load_tts
 from lace_hf.data.batching import ClipCoder
 from lace_hf.data.speech import hub_id_of, load_speech
 from lace_hf.data.token_sets import code_rows, read_tokens
+from lace_hf.hub.bundled import DEFAULT_TTS, MINI_TTS
 from lace_hf.tts.generation_settings import generation_config_for
 from lace_hf.utils.names import check_names
 
@@ -66,6 +67,8 @@ def _saved_model(recipe: TTSRecipe, name: str) -> LaceTTSForCausalLM:
     check_names(recipe.config, model.config.to_dict(), "config field")
     if changed := [field for field, value in recipe.config.items() if getattr(model.config, field) != value]:
         raise ValueError(f"config.{changed[0]} changes the architecture of model. To train anew, set model=null.")
+    if name in (DEFAULT_TTS, MINI_TTS):
+        model.config.base_voice = DEFAULT_TTS
     model.generation_config = generation_config_for(**asdict(model.sampling(**recipe.generation)))
     return model
 
