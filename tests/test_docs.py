@@ -1,5 +1,6 @@
 """The manual's snippets run, and its links lead somewhere."""
 
+import inspect
 import re
 import shlex
 import shutil
@@ -10,6 +11,7 @@ import soundfile
 
 from hub_cards import publish
 from lace_hf.cli.main import parse, run
+from lace_hf.cli.options import add_device, add_model
 from lace_hf.hub.bundled import BUNDLED_MODELS
 from training.codec.recipe import CodecRecipe
 from training.loop.recipe import read_recipe
@@ -53,6 +55,8 @@ def check_script(words):
         read_recipe(RECIPES[name], ROOT / arguments[0], arguments[1:])
     else:
         source = (ROOT / name if name.endswith(".py") else ROOT / f"{name.replace('.', '/')}.py").read_text()
+        # A script also takes the flags that it adds with the commands' own helpers.
+        source += "".join(inspect.getsource(add) for add in (add_device, add_model) if f"{add.__name__}(" in source)
         assert [word for word in arguments if word.startswith("--") and f'"{word}"' not in source] == []
 
 
