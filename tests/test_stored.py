@@ -4,8 +4,10 @@
 """
 
 import hashlib
+import shutil
 import sys
 import tempfile
+from contextlib import chdir
 from pathlib import Path
 
 import numpy as np
@@ -22,11 +24,26 @@ from lace_hf.data.token_sets import read_tokens, write_tokens
 from lace_hf.format import LaceReader
 
 from .helpers import ROOT, SMALL_MODEL, speech, tiny_codec, tiny_tts
+from .launching import train_here
+from .test_resuming import COMMANDS, STORED, weights
 
 RELEASES = sorted((ROOT / "tests/fixtures").glob("*[0-9]"))
-CODECS = ("spectral", "dac", "seanet")
+CODECS = ("spectral", "dac", "seanet", "mimi")
 VOICES = {"tts": {}, "tts-small": SMALL_MODEL}
+# 0.1 had no Mimi, no live chunks and no flat ids. Its training runs are in test_resuming.py.
+MODELS = [
+    (folder, kind) for folder in RELEASES for kind in (*CODECS, *VOICES) if (folder.name, kind) != ("0.1", "mimi")
+]
 each_release = pytest.mark.parametrize("folder", RELEASES, ids=lambda folder: folder.name)
+each_later_release = pytest.mark.parametrize("folder", RELEASES[1:], ids=lambda folder: folder.name)
+RUNS = {
+    "codec-run": COMMANDS["codec"],
+    # New tokens and alignments would differ from one machine to the next.
+    "voice-run": [
+        *("finetune-tts.yaml", "model=tts", "data.source=speech", "data.tokens=voice-tokens", "data.speeds=[]"),
+        *("decoder.crops=2", "log_with=null", "optimizer.name=adam"),
+    ],
+}
 
 
 def magnitudes(audio):
@@ -50,7 +67,7 @@ def file_facts(path, scratch):
     codec = load_named_codec(reader.header.model, path.name)
     # The tokens' meaning is stored, and not the grain that a decoder adds.
     codec.config.texture = 0
-    lace_hf.decode_file(path, scratch / "decoded.wav", codec)
+    lace_hf.decode_file(path, scratch / "decoded.wav", codec, overwrite=True)
     audio = torch.from_numpy(soundfile.read(scratch / "decoded.wav")[0]).T
     return {"tokens": torch.tensor(list(hashlib.sha256(tokens).digest())), "start": magnitudes(audio[:, :8000])}
 
@@ -89,9 +106,17 @@ def test_a_lace_file(folder, tmp_path):
     assert (decoded.samplerate, decoded.channels, decoded.frames) == (16_000, 2, 490_001)
 
 
-@each_release
+@each_later_release
+def test_a_live_file_of_a_panned_voice(folder, tmp_path):
+    assert_same(file_facts(folder / "live.lace", tmp_path), folder / "live.safetensors", 0.05)
+    audio, rate = soundfile.read(tmp_path / "decoded.wav")
+    assert (rate, audio.shape) == (24_000, (30_001, 2))
+    assert audio[:, 1].std() / audio[:, 0].std() == pytest.approx(0.4, abs=0.05)
+    assert stoi(speech(30_001).numpy(), audio[:, 0], 24_000) > 0.95
+
+
 @pytest.mark.parametrize("load", [AutoModel.from_pretrained, lace_hf.tts.loading.load_model])
-@pytest.mark.parametrize("kind", [*CODECS, *VOICES])
+@pytest.mark.parametrize(("folder", "kind"), MODELS, ids=lambda each: Path(each).name)
 def test_a_saved_model(folder, load, kind):
     assert_same(model_facts(load(folder / kind)), folder / f"{kind}.safetensors", 0.02 if kind == "spectral" else 1e-4)
     if kind in VOICES:
@@ -104,6 +129,37 @@ def test_a_token_set(folder, mini):
     assert (record["fingerprint"], rows[0]["id"], rows[0]["num_samples"]) == (mini.fingerprint(), "clip", 24_000)
     decoded = mini.decode(*(torch.tensor([rows[0][name]]) for name in ("audio_codes", "durations"))).audio_values[0]
     assert stoi(speech().numpy(), decoded[0].numpy(), 24_000) > 0.95
+
+
+@each_later_release
+def test_a_set_of_flat_ids(folder):
+    (row,), _ = read_tokens(folder / "flat")
+    tokens = lace_hf.unflatten_tokens(row["input_ids"], 1024, 4)
+    assert (tokens.audio_codes.tolist(), tokens.durations.tolist()) == ([row["audio_codes"]], [row["durations"]])
+    decoded = lace_hf.load_codec("lace-small").decode(**tokens).audio_values[0, 0, :24_000]
+    assert stoi(speech().numpy(), decoded.numpy(), 24_000) > 0.85
+
+
+def train_in(folder, name):
+    """Run to step 4 in a copy of a release's folder."""
+    shutil.copytree(STORED / "speech", folder / "speech", dirs_exist_ok=True)
+    with chdir(folder):
+        train_here(*RUNS[name], f"output_dir={name}", "steps=4", "save_every=2")
+    return learned(folder / name, 4)
+
+
+def learned(run, step):
+    """A revived code is a random pick, so the codebooks are left out."""
+    return torch.cat([each.flatten() for key, each in sorted(weights(run, step).items()) if "codebooks" not in key])
+
+
+@each_later_release
+@pytest.mark.parametrize("name", RUNS)
+def test_a_training_run(folder, name, tmp_path, capsys):
+    found = train_in(shutil.copytree(folder, tmp_path / "copy"), name)
+    assert f"Resuming from {name}/checkpoint-2" in capsys.readouterr().out
+    expected = load_file(folder / f"{name}.safetensors")["finished"]
+    assert (found - expected).norm() < 0.02 * (learned(folder / name, 2) - expected).norm()
 
 
 def write_fixtures(folder, scratch):
@@ -121,6 +177,17 @@ def write_fixtures(folder, scratch):
     (scratch / "speaker").mkdir()
     soundfile.write(scratch / "speaker/clip.wav", speech(), 24_000)
     write_tokens(scratch / "speaker", folder / "tokens", mini)
+    small = lace_hf.load_codec("lace-small")
+    write_tokens(scratch / "speaker", folder / "flat", small, align=False, flat=True, num_quantizers=4)
+    soundfile.write(scratch / "panned.wav", speech(30_001)[:, None] * torch.tensor([1, 0.4]), 24_000)
+    lace_hf.encode_file(scratch / "panned.wav", folder / "live.lace", small, chunk_seconds=0.32)
+    save_file(file_facts(folder / "live.lace", scratch), folder / "live.safetensors")
+    write_tokens(STORED / "speech", folder / "voice-tokens", models["tts"].codec)
+    copy = shutil.copytree(folder, scratch / "copy")
+    for name in RUNS:
+        save_file({"finished": train_in(copy, name)}, folder / f"{name}.safetensors")
+        shutil.copytree(copy / name / "checkpoint-2", folder / name / "checkpoint-2")
+        shutil.copy(copy / name / "recipe.yaml", folder / name)
 
 
 if __name__ == "__main__":
