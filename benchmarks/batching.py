@@ -34,16 +34,18 @@ def main() -> None:
     arguments = parser.parse_args()
     codec = load_codec(arguments.model).to(arguments.device)
 
-    def codes(batch_size: int) -> list[torch.Tensor]:
+    codes: dict[int, list[torch.Tensor]] = {}
+
+    def tokenize(batch_size: int) -> None:
         with tempfile.TemporaryDirectory() as folder:
             options: dict[str, Any] = {"batch_size": batch_size, "compression_rate": 0.7, "anchor_layer": 2}
             write_tokens(arguments.data, Path(folder), codec, **options)
             rows = read_tokens(folder)[0].with_format("torch")
-            return [expand(row["audio_codes"], row["durations"].long()) for row in rows]
+            codes[batch_size] = [expand(row["audio_codes"], row["durations"].long()) for row in rows]
 
-    alone, together = codes(1), codes(arguments.batch_size)
+    times = race({"alone": partial(tokenize, 1), "in batches": partial(tokenize, arguments.batch_size)}, rounds=1)
+    alone, together = codes[1], codes[arguments.batch_size]
     seconds = sum(clip.shape[-1] for clip in alone) / codec.config.frame_rate
-    times = race({"alone": partial(codes, 1), "in batches": partial(codes, arguments.batch_size)}, rounds=1)
     print(hardware(str(codec.device)))
     print("Times real time:", ", ".join(f"{seconds / each:.0f} {name}" for name, each in times.items()))
     clips = (read_mono(row["audio"], codec.config.sampling_rate) for row in load_speech(arguments.data))

@@ -30,6 +30,11 @@ def weights(run, step):
     return load_file(run / f"checkpoint-{step}/model.safetensors")
 
 
+def learned(tensors):
+    """All in one vector. A revived code is a random pick, so the codebooks are left out."""
+    return torch.cat([each.flatten() for key, each in sorted(tensors.items()) if "codebooks" not in key])
+
+
 @pytest.fixture
 def stored(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "stored"))
@@ -63,11 +68,7 @@ def test_a_run_of_the_last_release_ends_where_that_release_ended(name, written_o
     train_here(*COMMANDS[name])
     found, expected = weights(stored / name, 5), load_file(STORED / f"{name}-finished.safetensors")
     assert found.keys() == expected.keys()
-    # A revived code is a random pick, so the codebooks are left out.
-    missed, moved = (
-        torch.cat([(each[key] - expected[key]).flatten() for key in expected if "codebooks" not in key]).norm()
-        for each in (found, start)
-    )
+    missed, moved = ((learned(each) - learned(expected)).norm() for each in (found, start))
     assert missed < 0.02 * moved
 
 

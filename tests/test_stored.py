@@ -25,7 +25,7 @@ from lace_hf.format import LaceReader
 
 from .helpers import ROOT, SMALL_MODEL, speech, tiny_codec, tiny_tts
 from .launching import train_here
-from .test_resuming import COMMANDS, STORED, weights
+from .test_resuming import COMMANDS, STORED, learned, weights
 
 RELEASES = sorted((ROOT / "tests/fixtures").glob("*[0-9]"))
 CODECS = ("spectral", "dac", "seanet", "mimi")
@@ -145,12 +145,7 @@ def train_in(folder, name):
     shutil.copytree(STORED / "speech", folder / "speech", dirs_exist_ok=True)
     with chdir(folder):
         train_here(*RUNS[name], f"output_dir={name}", "steps=4", "save_every=2")
-    return learned(folder / name, 4)
-
-
-def learned(run, step):
-    """A revived code is a random pick, so the codebooks are left out."""
-    return torch.cat([each.flatten() for key, each in sorted(weights(run, step).items()) if "codebooks" not in key])
+    return learned(weights(folder / name, 4))
 
 
 @each_later_release
@@ -159,7 +154,7 @@ def test_a_training_run(folder, name, tmp_path, capsys):
     found = train_in(shutil.copytree(folder, tmp_path / "copy"), name)
     assert f"Resuming from {name}/checkpoint-2" in capsys.readouterr().out
     expected = load_file(folder / f"{name}.safetensors")["finished"]
-    assert (found - expected).norm() < 0.02 * (learned(folder / name, 2) - expected).norm()
+    assert (found - expected).norm() < 0.02 * (learned(weights(folder / name, 2)) - expected).norm()
 
 
 def write_fixtures(folder, scratch):
