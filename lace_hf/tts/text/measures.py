@@ -18,7 +18,7 @@ _UNITS = {
 } | table(
     """m meter, g gram, s second, h hour, L liter, l liter, W watt, V volt, Ω ohm, Hz hertz, Pa pascal, Wh watt hour,
     dB decibel, dL deciliter, mmol millimole, kcal kilocalorie, ha hectare, KiB kibibyte, MiB mebibyte, GiB gibibyte,
-    ft foot, \u2033 inch, yd yard, yds yard, mi mile, lb pound, lbs pound, oz ounce, gal gallon, qt quart,
+    ft foot, \u2032 foot, \u2033 inch, yd yard, yds yard, mi mile, lb pound, lbs pound, oz ounce, gal gallon, qt quart,
     tsp teaspoon, tbsp tablespoon, Tbsp tablespoon, sec second, secs second, min minute, mins minute, hr hour,
     hrs hour, wk week, yr year, yrs year, mph mile per hour, kph kilometer per hour, fps frame per second,
     kbps kilobit per second, Mbps megabit per second, Gbps gigabit per second, ¢ cent, ° degree,
@@ -95,6 +95,10 @@ def _measure(match: Match) -> str | None:
         is_reading = unit in "gshV" and gap and "." in number
         if not (is_length or is_reading or precedes(match, rf"{_PER}|[ -](?:{_AFTER_A_LETTER[unit]})s?\b")):
             return None
+    # A prime also marks minutes of arc, and the two ends of a strand of DNA.
+    is_strand = number in ("3", "5") and not precedes(match, rf" (?:long|{_AFTER_A_LETTER['m']})\b")
+    if unit == "\u2032" and (is_strand or follows(match, r"\d+°")):
+        return None
     amount, name = cardinal(number), _POWERS["²" if square else power] + _UNITS[unit]
     return f"{amount} {name}" if gap == "-" else _counted(amount, name, match)
 
@@ -126,7 +130,7 @@ MEASURES: list[Rule] = [
         _price,
     ),
     (rf"(?<![\w/.,]){_FRACTION}(?![/.,]?\d)(?:(?:rd|th)s?\b)?(?: ?(?![A-Za-z]\b)({UNIT})(?![\w']))?", _fraction),
-    (r"\b(\d)' ?(\d\d?)(?:\"|''|(?![\w']))", r"\1 foot \2"),
+    (r"(?<!°)(?<!° )\b(\d)['\u2032] ?(\d\d?)(?:[\"\u2033]|''|(?![\w']))", r"\1 foot \2"),
     (r"(?<=\d)(?: ?in\.(?= [a-z])|in\b(?!-?\d))", "\u2033"),
     (r"(?<=\d)(?: ?° ?|º)(?=[CF]\b)", "°"),
     (r"(?<=\d) ?(km|cm|mm|m|ft)(?:\^?2| to the power of 2)\b", r" \1²"),

@@ -4,11 +4,25 @@ import html
 import re
 import unicodedata
 from collections.abc import Iterator
+from typing import Any
 
 from .english import check_readable, english_words
 from .sentences import Sentence, split_sentences
 
-_SAME_MARKS = str.maketrans("“”„«»‘’ʼ[]{}", '"""""\'\'\'()()')  # noqa: RUF001 (the curly marks are the point)
+_TWINS = {'"': "“”„‟«»", "'": "‘’‚‛‹›ʼʻ´ˊꞌʹ", "″": "ʺ", "(": "[{", ")": "]}"}  # noqa: RUF001 (they look alike)
+_SAME_MARKS = {ord(twin): mark for mark, twins in _TWINS.items() for twin in twins}
+_LINE_END = r"[ \t]*(?:\r\n?|\n)[ \t>]*"
+# These come before the markup is read, which joins lines and takes two backticks for code.
+_TYPESETTING: list[tuple[str, Any]] = [
+    (rf"(?:\u00ad|&shy;){_LINE_END}", ""),
+    # A compound such as "state-of-the-art" breaks at a hyphen of its own, and "pre- and post-war" has no broken word.
+    (
+        rf"(?<![\w-])([^\W\d_]{{2,}})[-\u2010]{_LINE_END}(?!(?:and|or)\b)([^\W\d_]+)(?![\w-])",
+        lambda match: match[1] + match[2] if match[2].islower() or (match[1] + match[2]).isupper() else match[0],
+    ),
+    (r"((?<!\w)`[^`\n]*`)|(?<=[^\W\d_])[`\u2032](?=[^\W\d_])", lambda match: match[1] or "'"),
+    ("\u2032\u2032", "\u2033"),
+]
 _PAUSES = {
     # A dash is typed in many ways and is rare in transcripts, while every model has learned the pause of a comma.
     r" ?(?:—|--+) ?| [-\u2013] ": ", ",
@@ -31,6 +45,8 @@ def normalize_text(text: str, language: str = "en-us") -> str:
 def read_sentences(text: str, language: str) -> Iterator[tuple[Sentence, str]]:
     """Each sentence as written and as said. Text that cannot be said is refused before the first."""
     is_english = language.startswith("en")
+    for pattern, plain in _TYPESETTING:
+        text = re.sub(pattern, plain, text)
     # These spaces are typeset between thousands, and never between two numbers.
     text = _visible(re.sub(r"(?<=\d)[\u2009\u202f](?=\d{3}\b)", ",", text) if is_english else text)
     if is_english:

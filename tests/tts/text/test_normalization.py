@@ -58,6 +58,18 @@ READINGS = {
     'He is 5\'11" and "80kg"': 'He is five foot eleven and "eighty kilograms"',
     "π ≈ 3.14 😀 ﬁne": "pi is about three point one four grinning face fine",
     "Chapter One\nIt was dark.": "Chapter One. It was dark.",
+    "a posi-\ntive conver- \r\n  sation, a gar\u2010\nden": "a positive conversation, a garden",
+    "a posi\u00ad\ntive con\u00adver&shy;\nsation": "a positive conversation",
+    "> A LONG CONVER-\n> SATION": "a long conversation",
+    "state-of-the-\nart, mother-\nin-law, anti-\nFrench": "state-of-the- art, mother- in-law, anti- French",
+    "pre-\nand post-war": "pre- and post-war",
+    "It was posi-\n\nthen more": "It was posi- then more",
+    "don\u00b4t, it&acute;s, I\u2032m, we\u201bre, he\u02cad": "don't, it's, I'm, we're, he'd",
+    "I don`t think it`s in the `list`s": "I don't think it's in the lists",
+    "6\u20322\u2033, 5\u2032 11\u2032\u2032, 6\u02b91\u02ba": "six foot two, five foot eleven, six foot one",
+    "a 6\u2032 pole, 12\u2032 by 14\u2032": "a six foot pole, twelve feet by fourteen feet",
+    "5\u2032 tall, the 5\u2032 end": "five feet tall, the five prime end",
+    "x\u2032 at 40° 6\u2032": "x prime at forty degrees six prime",
     "A line that was wrapped by its editor to a width, and met\nMary there.": (
         "A line that was wrapped by its editor to a width, and met Mary there."
     ),
