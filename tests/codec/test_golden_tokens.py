@@ -6,7 +6,6 @@
 import functools
 import io
 import json
-import zlib
 
 import numpy as np
 import pytest
@@ -16,9 +15,9 @@ import torch
 import lace_hf
 from lace_hf.format import LaceReader
 from tests.helpers import ROOT
-from tests.helpers.signals import speech
+from tests.helpers.signals import noise, speech
 
-GOLDEN = ROOT / "tests/codec/golden_tokens.json"
+GOLDEN = ROOT / "tests/codec/golden_tokens.npz"
 # What 0.2 saved for Mimi, at the size of these models.
 SEARCH = {"bandwidth": 1.1, "threshold": 0.1, "compression_rate": 0.8, "full_rate_layers": 1}
 SEARCH |= {"beam_size": 4, "max_duration": 8}
@@ -48,8 +47,18 @@ CASES = [
     (SEARCH, {"threshold": 0.02}),
     (SEARCH, {"compression_rate": 0.5}),
     (SEARCH, {"compression_rate": 1, "num_quantizers": 3}),
+    ({}, {"vbr": True}),
+    ({}, {"vbr": True, "bandwidth": 0.6, "anchor_layer": 1}),
+    ({}, {"vbr": True, "bandwidth": 0.6, "layerwise": False}),
+    (SEARCH, {"vbr": True}),
+    (SEARCH, {"vbr": True, "normalize": False, "max_duration": 16}),
 ]
-AUDIO = speech(24_001)
+BACKBONES = ("spectral", "dac", "seanet", "mimi")
+SENTENCE = speech(24_001)
+# A quiet word, which `normalize` turns up, a pause and an ordinary word.
+CALL = torch.cat([0.02 * speech(12_000), torch.zeros(60_000), speech(12_001)]) + noise(84_001, -80)
+# Another CPU rounds a near-tie the other way now and then, which changes a few codes around it.
+LEAST_EQUAL_CODES, MOST_OTHER_SEGMENTS = 0.97, 0.05
 
 
 @functools.cache
@@ -66,28 +75,32 @@ def with_fields(backbone, fields):
 
 
 def of_tokens(*pieces):
-    return [part for each in pieces for part in (lace_hf.expand_codes(each), (each.durations > 0).sum(-1))]
+    """`(batch, layers, frames)` codes, and the `(batch, layers)` numbers of segments."""
+    codes = torch.cat([lace_hf.expand_codes(piece) for piece in pieces], -1)
+    return codes.numpy(), sum((piece.durations > 0).sum(-1) for piece in pieces).numpy()
 
 
-def whole(codec, options):
-    return of_tokens(codec.encode(AUDIO[None, None], **options))
+def whole(codec, audio, options):
+    return of_tokens(codec.encode(audio[None, None], **options))
 
 
-def live(codec, options, chunk_seconds):
+def live(codec, audio, options, chunk_seconds):
     encoder = codec.live_encoder(chunk_seconds, **options)
-    return of_tokens(*encoder.push(AUDIO[:12_001]), *encoder.flush())
+    return of_tokens(*encoder.push(audio[: len(audio) // 2 + 1]), *encoder.flush())
 
 
-def in_a_file(codec, options):
-    """The second channel is silent at first, so that its stream starts late."""
-    samples = torch.stack([speech(96_000), speech(96_000, 50_000) * (torch.arange(96_000) > 70_000)], 1)
-    soundfile.write(source := io.BytesIO(), samples, 24_000, format="wav")
+def in_a_file(codec, audio, options):
+    """The second channel is silent for one block, so that its stream starts late.
+
+    No digital silence is coded, as all ways to split its equal frames tie.
+    """
+    samples = torch.stack([speech(96_000), speech(96_000, 50_000)], 1) + noise(192_000, -40).view(-1, 2)
+    samples[: len(audio), 0] = audio
+    samples[:38_400, 1] = 0
+    soundfile.write(source := io.BytesIO(), samples, 24_000, "FLOAT", format="wav")
     lace_hf.encode_file(io.BytesIO(source.getvalue()), packed := io.BytesIO(), codec, chunk_seconds=1.6, **options)
-    return [
-        part
-        for block in LaceReader(io.BytesIO(packed.getvalue())).blocks()
-        for part in (block.codes, block.ends.sum(-1))
-    ]
+    blocks = list(LaceReader(io.BytesIO(packed.getvalue())).blocks())
+    return np.concatenate([block.codes for block in blocks], -1), sum(block.ends.sum(-1) for block in blocks)
 
 
 WAYS = {
@@ -99,26 +112,31 @@ WAYS = {
 }
 
 
-def checksums(fields, options):
-    """Of each frame's codes and of the number of segments. Between equal codes, rounding places the boundary."""
-    options = options | ({"vbr": False} if "bandwidth" in options else {})
-    return {
-        f"{backbone}, {name}": zlib.crc32(
-            b"".join(np.asarray(part, "<i8").tobytes() for part in encode(with_fields(backbone, fields | own), options))
-        )
-        for backbone in ("spectral", "dac", "seanet", "mimi")
-        for name, (own, encode) in WAYS.items()
-    }
+def encodings(fields, options):
+    """The name, codes and numbers of segments of each backbone in each way."""
+    options = ({"vbr": False} if "bandwidth" in options else {}) | options
+    audio = CALL if options.get("vbr") else SENTENCE
+    for backbone in BACKBONES:
+        for way, (own_fields, encode) in WAYS.items():
+            yield f"{backbone}, {way}", *encode(with_fields(backbone, fields | own_fields), audio, options)
+
+
+def flattened(codes, counts):
+    return np.append(codes, counts).astype(np.int16)
 
 
 @pytest.mark.parametrize("case", CASES, ids=json.dumps)
 def test_tokens_are_as_recorded(case):
-    found, recorded = checksums(*case), json.loads(GOLDEN.read_bytes())[json.dumps(case)]
-    changed = [name for name, checksum in zip(found, recorded, strict=True) if found[name] != checksum]
-    # Another CPU rounds a near-tie the other way now and then. A change in the code shows in all four backbones.
-    assert len(changed) < 4, changed
+    """Boundaries are only counted, because rounding places one that lies between equal codes."""
+    with np.load(GOLDEN) as golden:
+        recorded = golden[json.dumps(case)]
+    for name, codes, counts in encodings(*case):
+        old_codes, old_counts, recorded = np.split(recorded, [codes.size, codes.size + counts.size])
+        assert np.mean(codes.ravel() == old_codes) >= LEAST_EQUAL_CODES, name
+        assert np.abs(counts.ravel() - old_counts).sum() <= MOST_OTHER_SEGMENTS * old_counts.sum(), name
+    assert recorded.size == 0
 
 
 if __name__ == "__main__":
-    rows = (f"{json.dumps(json.dumps(case))}: {list(checksums(*case).values())}" for case in CASES)
-    GOLDEN.write_text("{\n" + ",\n".join(rows) + "\n}\n")
+    rows = {json.dumps(case): [flattened(codes, counts) for _, codes, counts in encodings(*case)] for case in CASES}
+    np.savez_compressed(GOLDEN, **{case: np.concatenate(row) for case, row in rows.items()})
