@@ -89,7 +89,7 @@ def decode(parser: ArgumentParser) -> Action:
     def run(arguments: Namespace) -> None:
         from ..codec.loading import load_codec
         from ..files import decoding
-        from ..files.provenance import decoding_mark, read_header, why_decode_again
+        from ..files.provenance import decoding_marks, read_header, why_decode_again
         from ..files.timeline import Request
         from .folders import FolderJob, why_not_lace
 
@@ -107,14 +107,14 @@ def decode(parser: ArgumentParser) -> Action:
             return named[header.model]
 
         @functools.lru_cache(1)
-        def mark(source: Path) -> str:
-            return decoding_mark(source, find(read_header(source), str(source)), request)
+        def marks(source: Path) -> list[str]:
+            return decoding_marks(source, find(read_header(source), str(source)), request)
 
         def convert(source: PathOrFile, target: PathOrFile, mark: str | None = None) -> None:
             _list_gaps(source, decoding.decode(source, target, find, request, arguments.force, arguments.format, mark))
 
         def why_again(source: Path, target: Path) -> str | None:
-            if (fault := why_decode_again(target, source, mark(source))) is None:
+            if (fault := why_decode_again(target, source, marks(source))) is None:
                 # An output that was salvaged has its holes still.
                 _list_gaps(source, decoding.find_gaps(source, request))
             return fault
@@ -127,7 +127,7 @@ def decode(parser: ArgumentParser) -> Action:
                 return
         job = FolderJob(source, Path(arguments.output), f".{arguments.format or 'wav'}", why_not_lace)
         summary = job.run(
-            lambda source, target: convert(source, target, mark(source)),
+            lambda source, target: convert(source, target, marks(source)[0]),
             why_again,
             arguments.force,
             model_files(arguments),

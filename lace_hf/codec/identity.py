@@ -2,6 +2,7 @@
 
 from dataclasses import asdict, astuple
 from functools import cached_property
+from typing import Any
 
 import torch
 
@@ -9,6 +10,9 @@ from ..backbones import Backbone
 from ..quantization.options import BITRATE_NAMES
 from .configuration_lace_codec import LaceCodecConfig
 from .fingerprint import DTYPES, CachedDigest, checksums, first_fingerprint, token_digest, token_weights
+
+VBR_VERSION = 2
+"""Stored with what `vbr` made. It rises when the same options merge other frames. Version 1 could erase quiet sound."""
 
 _DIGEST_DIGITS = 8
 
@@ -56,22 +60,34 @@ class CodecIdentity:
         )
         config.token_fingerprints, config.fingerprints = list(dict.fromkeys(older + (saved or []) + current)), None
 
-    def digest(self) -> str:
-        """A short hash of all the weights, and of the config's settings that decide the tokens."""
+    def encoding_digest(self) -> str:
+        """A short hash of what decides the tokens: all the weights, and the settings that encoding reads."""
+        backbone_config = dict(self.config.backbone_config or {})
+        backbone_config.pop("phase_iterations", None)
+        return self._encoding_digest(self._settings(backbone_config), self._weights())[:_DIGEST_DIGITS]
+
+    def decoding_digest(self) -> str:
+        """The same with all the backbone's settings. With `texture`, that decides the audio."""
+        return self._decoding_digest(self._settings(self.config.backbone_config), self._weights())[:_DIGEST_DIGITS]
+
+    def _settings(self, backbone_config: dict[str, Any] | None) -> tuple[object, ...]:
         config = self.config
         options = asdict(config.options(vbr=False))
         # Files store this hash, so the options keep the form that they had in 0.2.
         _, rate, penalty, *_ = map(options.pop, (*BITRATE_NAMES, "vbr", "normalize"))
         options |= {name: value for name, value in [("compression_rate", rate), ("threshold", penalty)] if value}
-        settings = (config.backbone_type, config.backbone_config, config.window_frames, config.context_frames, options)
-        return self._model_digest(settings, self._weights())[:_DIGEST_DIGITS]
+        return config.backbone_type, backbone_config, config.window_frames, config.context_frames, options
 
     @cached_property
     def _token_digest(self) -> CachedDigest:
         return CachedDigest()
 
     @cached_property
-    def _model_digest(self) -> CachedDigest:
+    def _encoding_digest(self) -> CachedDigest:
+        return CachedDigest()
+
+    @cached_property
+    def _decoding_digest(self) -> CachedDigest:
         return CachedDigest()
 
     def _weights(self) -> list[torch.Tensor]:

@@ -16,6 +16,7 @@ from ..audio import AUDIO_SUFFIXES, AudioProperties, AudioReader, Samples, open_
 from ..audio.gain import to_gains
 from ..audio.levels import check_peak
 from ..audio.stereo import stereo_pairs
+from ..codec.identity import VBR_VERSION
 from ..codec.live import chunk_frames, chunk_options
 from ..codec.modeling_lace_codec import LaceCodecModel
 from ..codec.stream_encoder import Encoded, StreamEncoder
@@ -129,7 +130,7 @@ def header_for(source: AudioProperties, codec: LaceCodecModel, options: Options,
 def settings_for(codec: LaceCodecModel, options: Options, track: int | None = None) -> dict[str, Any]:
     """What decides the tokens and is not in the header, as JSON gives it back.
 
-    That is the model, the control, any other option that differs from the model's, and the track if one was chosen.
+    That is the model, the control, any other option that differs from the model's, any track, and `vbr`'s version.
     """
     if options.rate_control == "fixed" and not options.vbr:  # The bandwidth stands for the rate that it chose.
         options = options.with_control(compression_rate=options.nominal_rate)
@@ -140,7 +141,12 @@ def settings_for(codec: LaceCodecModel, options: Options, track: int | None = No
     if options.rate_control == "fixed":
         own |= {name: values.get(name) for name in BITRATE_NAMES}
     changed = {name: value for name, value in values.items() if name not in _IN_HEADER and value != own[name]}
-    return {**control, **changed, **({"track": track} if track else {}), "weights": codec.digest()}
+    settings = control | changed
+    if options.vbr:
+        settings["vbr_version"] = VBR_VERSION
+    if track:
+        settings["track"] = track
+    return settings | {"weights": codec.encoding_digest()}
 
 
 def _checked(audio: AudioReader, is_live: bool) -> Iterator[Samples]:

@@ -12,6 +12,9 @@ from .encoding import settings_for
 from .marks import State, read_mark
 from .timeline import Request
 
+# lace-small had 24 `phase_iterations` in 0.2, and so another digest. It gave the same tokens, and audio as good.
+_DIGESTS_IN_0_2 = {"7013e366": "b2a4e7d8"}
+
 
 def read_header(path: Path) -> Header:
     """The header of a .lace file."""
@@ -31,7 +34,13 @@ def why_encode_again(
         return "is of format version 1, which does not record its source"
     if facts["source_hash"] != hash_file(source):
         return "was made from other audio"
-    settings, expected = facts["settings"], settings_for(codec, options, track)
+    settings = facts["settings"]
+    if settings.get("vbr") and "vbr_version" not in settings:
+        return "may lack quiet sound, which `vbr` could take for a pause in lace-hf 0.3"
+    expected = settings_for(codec, options, track)
+    # Before 0.4, a file stored the decoding digest.
+    if settings.get("weights") in _decoding_digests(codec):
+        settings["weights"] = expected["weights"]
     if facts["fingerprint"] not in codec.fingerprints() or settings.get("weights") != expected["weights"]:
         return "was made with another model"
     wanted = vars(options) | {"chunk_frames": chunk_frames, "has_gains": options.normalize}
@@ -40,24 +49,31 @@ def why_encode_again(
     return None
 
 
-def decoding_mark(source: Path, codec: LaceCodecModel, request: Request) -> str:
-    """A name for the bytes of a .lace file together with how they are decoded."""
-    facts = (hash_file(source), codec.digest(), float(codec.config.texture), float(request.start), request.end)
-    return hashlib.blake2b(repr(facts).encode(), digest_size=8).hexdigest()
+def decoding_marks(source: Path, codec: LaceCodecModel, request: Request) -> list[str]:
+    """The name for the bytes of a .lace file together with how they are decoded, and then any older name for that."""
+    source_hash = hash_file(source)
+    settings = (float(codec.config.texture), float(request.start), request.end)
+    facts = [(source_hash, digest, *settings) for digest in _decoding_digests(codec)]
+    return [hashlib.blake2b(repr(each).encode(), digest_size=8).hexdigest() for each in facts]
 
 
-def why_decode_again(target: Path, source: Path, mark: str) -> str | None:
-    """None if `target` is whole and has this mark. One that must never be replaced is a `FileExistsError`."""
+def why_decode_again(target: Path, source: Path, marks: list[str]) -> str | None:
+    """None if `target` is whole and has such a mark. One that must never be replaced is a `FileExistsError`."""
     found, state = read_mark(target)
     if state is State.FOREIGN:
         what = "has been edited" if found else "was not written by this command"
         raise FileExistsError(f"{target} {what}, so it stays. Move it, or choose another folder.")
-    if state is State.WHOLE and found == mark:
+    if state is State.WHOLE and found in marks:
         return None
     # A decoded file may have become the only copy, and been encoded in its turn.
     if _source_hash(source) == hash_file(target):
         raise FileExistsError(f"{target} is the recording that {source} was made from, so it stays.")
     return "is not whole" if state is State.CUT_SHORT else "was decoded from another file, or with other settings"
+
+
+def _decoding_digests(codec: LaceCodecModel) -> list[str]:
+    digest = codec.decoding_digest()
+    return [digest, _DIGESTS_IN_0_2[digest]] if digest in _DIGESTS_IN_0_2 else [digest]
 
 
 def _source_hash(path: Path) -> str | None:

@@ -1,5 +1,6 @@
 """`lace encode` and `decode` over a folder."""
 
+import copy
 import os
 import re
 import shutil
@@ -14,10 +15,14 @@ from lace_hf import describe_file
 from lace_hf.audio import AudioWriter
 from lace_hf.cli.folders import output_paths
 from lace_hf.cli.main import run
+from tests.helpers import ROOT
 from tests.helpers.recordings import read_all, recording, voice, with_tracks
 from tests.helpers.signals import speech
 
 CLIPS = {"a.wav": 3000, "Ünï cödé/b c.FLAC": 4000, "deep/er/v1.2.wav": 5000, "twin.wav": 6000, "twin.flac": 7000}
+
+# What each release's own commands made of the folder `recordings`, and then of that result.
+STORED = ROOT / "tests/fixtures/folders"
 
 
 @pytest.fixture(autouse=True)
@@ -108,6 +113,60 @@ def test_an_output_is_kept_only_if_it_is_whole_and_of_this_source_and_these_sett
     with pytest.raises(SystemExit, match="5 left as they are"):
         lace("encode in packed --model tiny")
     assert "was made with another model" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("0.2/default", "--no-vbr"),
+        ("0.2/capped", "--bitrate 2 --no-vbr"),
+        ("0.2/mini", "--compression-rate 0.5"),
+        ("0.3/capped", "--bitrate 2 --no-vbr"),
+        ("0.3/mini", "--compression-rate 0.5"),
+        ("0.3/live", "--chunk-seconds 0.08 --no-vbr"),
+    ],
+)
+def test_the_folders_of_earlier_releases_are_up_to_date(name, flags, capsys):
+    shutil.copytree(STORED, ".", dirs_exist_ok=True)
+    lace(f"encode recordings {name} {flags}")
+    lace(f"decode {name} {name}-decoded")
+    assert capsys.readouterr().out.count("0 of 1 files written, 1 up to date already.") == 2
+
+
+def test_what_0_3_encoded_under_vbr_is_redone_by_force(capsys):
+    shutil.copytree(STORED, ".", dirs_exist_ok=True)
+    lace("decode 0.3/default 0.3/default-decoded")
+    assert "1 up to date already" in capsys.readouterr().out
+    with pytest.raises(SystemExit, match=r"1 left as they are.*--force redoes"):
+        lace("encode recordings 0.3/default")
+    assert "clip.lace may lack quiet sound" in capsys.readouterr().err
+    lace("encode recordings 0.3/default --force")
+    assert "1 of 1 files written" in capsys.readouterr().out
+    lace("encode recordings 0.3/default")
+    assert "1 up to date already" in capsys.readouterr().out
+
+
+def test_0_1_recorded_nothing_by_which_its_outputs_are_known(capsys):
+    shutil.copytree(STORED, ".", dirs_exist_ok=True)
+    with pytest.raises(SystemExit, match="1 left as they are"):
+        lace("encode recordings 0.1/default")
+    assert "does not record its source" in capsys.readouterr().err
+    with pytest.raises(SystemExit, match="1 failed"):
+        lace("decode 0.1/default 0.1/default-decoded --force")
+    assert "was not written by this command" in capsys.readouterr().err
+
+
+def test_the_iterations_of_the_phase_decide_the_audio_and_not_the_tokens(tiny, capsys):
+    changed = copy.deepcopy(tiny)
+    for iterations in (24, 12):
+        changed.config.backbone_config["phase_iterations"] = iterations
+        changed.save_pretrained(f"with-{iterations}")
+    lace("encode in/deep packed --model with-24")
+    lace("decode packed out --model with-24")
+    lace("encode in/deep packed --model with-12")
+    assert "1 up to date already" in capsys.readouterr().out
+    with pytest.raises(SystemExit, match="1 left as they are"):
+        lace("decode packed out --model with-12")
 
 
 def test_a_folder_goes_on_with_the_model_that_it_began_with(tiny, monkeypatch):
