@@ -34,7 +34,7 @@ def on_main(action: Callable[[], Result]) -> Result:
             outcome = [(action(), None)]
         except (ValueError, OSError) as error:
             outcome = [(None, error)]
-    ((result, refusal),) = gather_object(outcome)
+    ((result, refusal),) = _gather(outcome)
     if refusal is not None:
         raise refusal
     return result
@@ -42,5 +42,10 @@ def on_main(action: Callable[[], Result]) -> Result:
 
 def check_alike(value: object, what: str) -> None:
     """Raise in every process unless they all hold the same value."""
-    if any(other != value for other in gather_object([value])):
+    if any(other != value for other in _gather([value])):
         raise ValueError(f"The processes differ in {what}, so their results cannot be put together.")
+
+
+def _gather(own: list[Result]) -> list[Result]:
+    """`gather_object` would set up Accelerate for a single process too."""
+    return own if processes().num_processes == 1 else list(gather_object(own))

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from numbers import Number
 from typing import Any
@@ -21,6 +21,8 @@ from .batching import Example, example, stack, unpad
 from .vocabulary import Vocabulary, opening_ids, text_ids
 
 _FILE = str | os.PathLike | Mapping
+# Only a forked process has this module without having imported it.
+_IMPORTED_BY = os.getpid()
 
 
 @dataclass
@@ -32,7 +34,6 @@ class IdEncoder:
     codec: LaceCodecModel
     options: Options
     aligned: bool
-    _pid: int = field(default_factory=os.getpid)
 
     def audio_ids(self, name: str, audio: Any, ids: Sequences | None, rate: int | None) -> list[list[int]] | None:
         """The model's ids for each clip of the argument `name`, or for each sequence of flat ids in its place."""
@@ -127,7 +128,7 @@ class IdEncoder:
         return [soxr.resample(clip[0, :length], rate, own_rate) for clip, length in clips]
 
     def _encode(self, clip: Samples) -> torch.Tensor:
-        if os.getpid() != self._pid:
+        if os.getpid() != _IMPORTED_BY:
             torch.set_num_threads(1)  # In a forked worker, the parent's pool of threads is gone, and using it hangs.
         tokens = self.codec.encode(torch.from_numpy(clip)[None, None], **asdict(self.options))
         return flatten_tokens(union_align(tokens) if self.aligned else tokens, self.codec.config.codebook_size)[0]

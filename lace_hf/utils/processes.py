@@ -1,6 +1,7 @@
 """The processes that `accelerate launch` starts, and the device of each."""
 
 import os
+from contextlib import nullcontext
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
@@ -14,11 +15,25 @@ PATIENCE = timedelta(hours=24)
 """How long a process waits for the others. One of them may be downloading a corpus."""
 
 
-def processes() -> "PartialState":
+class _Alone:
+    """What we use of `PartialState`. To make a real one would fix the device of the caller's own `Accelerator`."""
+
+    num_processes, process_index, is_main_process = 1, 0, True
+    main_process_first = local_main_process_first = nullcontext
+
+    def wait_for_everyone(self) -> None: ...
+
+    def destroy_process_group(self) -> None: ...
+
+
+def processes() -> "PartialState | _Alone":
     """The processes that `accelerate launch` started, or this one alone."""
     with needs_extra("train"):
         from accelerate import PartialState
+        from accelerate.utils import get_cpu_distributed_information
 
+    if get_cpu_distributed_information().world_size == 1:
+        return _Alone()
     # Unless it is told to use CPUs, Accelerate lets each process without a GPU believe that it is alone.
     return PartialState(cpu=not _may_use_gpu(), timeout=PATIENCE)
 

@@ -1,5 +1,7 @@
 """What `LaceLMProcessor` gives a language model, in a call, in `Dataset.map` and as `Trainer`'s collator."""
 
+import pickle
+
 import datasets
 import numpy as np
 import pytest
@@ -160,18 +162,21 @@ def test_rows_give_the_same_batch_however_they_were_mapped(processor, folder, ro
         mapped[0].map(processor, batched=batched)
 
 
-def test_forked_workers_encode_after_their_parent_has_used_threads(folder, tmp_path):
+def test_only_forked_workers_give_up_their_threads_to_encode(processor, folder, tmp_path):
+    (tmp_path / "processor.pkl").write_bytes(pickle.dumps(processor))
     script = f"""
-import datasets, lace_hf, torch
+import datasets, lace_hf, pickle, torch
 from tests.helpers.language_models import byte_tokenizer
 
 torch.set_num_threads(2)
 processor = lace_hf.LaceLMProcessor.from_codec("lace-mini", byte_tokenizer(), num_quantizers=2)
 rows = datasets.Dataset.from_dict({{"audio": [{str(folder / "audio/0.wav")!r}] * 2, "text": ["a", "b"]}})
 alone, shared = (rows.map(processor, num_proc=count)["input_ids"] for count in (None, 2))
-print(list(alone) == list(shared))
+with open({str(tmp_path / "processor.pkl")!r}, "rb") as file:
+    pickle.load(file)(rows[0])
+print(list(alone) == list(shared), torch.get_num_threads())
 """
-    assert run_python("-c", script, OMP_NUM_THREADS="2").stdout.split() == ["True"]
+    assert run_python("-c", script, OMP_NUM_THREADS="2").stdout.split() == ["True", "2"]
 
 
 def test_a_token_set_gives_its_options_and_takes_only_its_codec(tiny, folder, tmp_path):

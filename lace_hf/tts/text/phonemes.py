@@ -35,14 +35,26 @@ def phonemize(line: str, language: str) -> str:
 def _backend(language: str) -> Any:
     """Each new backend loads another copy of the library, and none is ever freed."""
     with needs_extra("tts"):
-        from phonemizer.backend import EspeakBackend
         from phonemizer.backend.espeak.wrapper import EspeakWrapper
 
+        # phonemizer has one choice of library for the whole process, and no public way to read it.
+        library, data = EspeakWrapper._ESPEAK_LIBRARY, EspeakWrapper._ESPEAK_DATA_PATH
         if _LIBRARY_VARIABLE not in os.environ:
             import espeakng_loader
 
             EspeakWrapper.set_library(espeakng_loader.get_library_path())
             EspeakWrapper.set_data_path(espeakng_loader.get_data_path())
+    try:
+        return _load_backend(language)
+    finally:
+        EspeakWrapper.set_library(library)
+        EspeakWrapper.set_data_path(data)
+
+
+def _load_backend(language: str) -> Any:
+    from phonemizer.backend import EspeakBackend
+    from phonemizer.backend.espeak.wrapper import EspeakWrapper
+
     try:
         # The backend reports any failure to load as "not installed". The wrapper gives the cause.
         EspeakWrapper()
