@@ -31,7 +31,8 @@ def read_record(folder: Path) -> dict[str, Any]:
     # What came after the record was written had its default.
     options = json.loads(json.dumps(asdict(from_record(record["options"]))))
     defaults = {"batched": False, "vocab_size": None, "ids_version": 1 if record.get("vocab_size") else None}
-    return defaults | {"streamed": False} | record | {"options": options}
+    defaults |= {"streamed": False, "vbr_version": 1 if options["vbr"] else None}
+    return defaults | record | {"options": options}
 
 
 def write_record(folder: Path, record: dict[str, Any]) -> None:
@@ -94,6 +95,11 @@ def claim(
         write_record(folder, record)
     elif (folder / RECORD).exists():
         before = read_record(folder)
+        if before["vbr_version"] == 1:
+            raise FileExistsError(
+                f"{folder} may lack quiet sound, which `vbr` could take for a pause in lace-hf 0.3, so it cannot go "
+                "on. To redo it, remove it or choose another folder, and run the same command again."
+            )
         if before["fingerprint"] in codec.fingerprints():
             record = record | {"fingerprint": before["fingerprint"]}
         free = ("version", "ids_version", "files") if record["streamed"] else ("version", "ids_version")
@@ -101,7 +107,7 @@ def claim(
         if changed == ["batched"]:
             how = "in batches" if before["batched"] else "clip by clip"
             raise FileExistsError(f"{folder} was coded {how}. Drop --batch-size, or choose another folder.")
-        if "options" in changed and not set(changed) - {"options", "vocab_size"}:
+        if "options" in changed and not set(changed) - {"options", "vbr_version", "vocab_size"}:
             old = (f"{name}={value}" for name, value in before["options"].items() if record["options"][name] != value)
             raise FileExistsError(
                 f"{folder} holds tokens that differ in options: {', '.join(old)}. Give those, or choose another folder."

@@ -21,6 +21,7 @@ from tqdm.auto import tqdm
 
 from ..audio.spans import Span
 from ..codec.flat import IDS_VERSION, FlatIds
+from ..codec.identity import VBR_VERSION
 from ..codec.loading import load_codec
 from ..codec.modeling_lace_codec import LaceCodecModel
 from ..utils.processes import processes
@@ -113,6 +114,7 @@ def tokenize_corpus(
         "codec": codec.origin,
         "fingerprint": codec.fingerprint(),
         "options": asdict(chosen),
+        "vbr_version": VBR_VERSION if chosen.vbr else None,
         "aligned": align,
         "vocab_size": len(layout) if flat else None,
         "ids_version": IDS_VERSION if flat else None,

@@ -11,6 +11,7 @@ import soxr
 
 from ..audio import Samples
 from ..codec.fingerprint import weights_digest
+from ..codec.identity import VBR_VERSION
 from ..codec.modeling_lace_codec import LaceCodecModel
 from ..codec.tokens import LaceTokens
 from ..data.batching import encode_batch, run_batch
@@ -87,13 +88,15 @@ class Codec:
 
     def describe(self) -> dict[str, Any]:
         config = self.codec.config
+        options = config.options(**self.options)
         return {
             "kind": "codec",
             "weights": weights_digest(self.codec),
             "backbone_config": config.backbone_config,
             "window": [config.window_seconds, config.context_seconds],
             "texture": float(config.texture),
-            "options": asdict(config.options(**self.options)),
+            "options": asdict(options),
+            "vbr_version": VBR_VERSION if options.vbr else None,
             "gain_db": self.gain_db,
             "batch_size": self.batch_size,
         }

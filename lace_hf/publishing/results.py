@@ -10,6 +10,7 @@ from torch import nn
 
 from ..cards.card import Measured, describe_options
 from ..codec.fingerprint import weights_digest
+from ..codec.identity import VBR_VERSION
 from ..evaluation.report import COLUMNS, SEQUENCE_COSTS, describe_data, results_table
 from ..quantization.resolution import from_record
 
@@ -18,16 +19,19 @@ _LEFT_OUT = ("rtf", *SEQUENCE_COSTS)
 
 
 def read_results(paths: Sequence[Path], model: nn.Module) -> list[dict[str, Any]]:
-    """The JSON files of `lace evaluate`. Results of any other weights are refused."""
+    """The JSON files of `lace evaluate`. Results of any other weights, or of an earlier `vbr`, are refused."""
     digest, found = weights_digest(model), []
     for path in paths:
         try:
             results = json.loads(path.read_text(encoding="utf-8-sig"))
-            measured_on = results["setup"]["system"].get("weights")
+            system = results["setup"]["system"]
+            measured_on = system.get("weights")
         except (ValueError, KeyError, TypeError) as error:
             raise ValueError(f"{path} is not the JSON of `lace evaluate`.") from error
         if measured_on != digest:
             raise ValueError(f"{path} was not measured on this checkpoint. Run `lace evaluate` with it.")
+        if system.get("options", {}).get("vbr") and system.get("vbr_version") != VBR_VERSION:
+            raise ValueError(f"{path} was measured with the `vbr` of another release. Run `lace evaluate` again.")
         found.append(results)
     return found
 

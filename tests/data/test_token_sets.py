@@ -11,6 +11,7 @@ import lace_hf
 from lace_hf.audio import read_mono
 from lace_hf.data.batching import run_batch
 from lace_hf.data.token_sets import read_tokens
+from tests.helpers import ROOT
 from tests.helpers.corpora import TEXTS, tokenize, write_files
 from tests.helpers.signals import speech
 from tests.helpers.subprocesses import run_python
@@ -200,6 +201,28 @@ def test_a_set_of_an_earlier_release_goes_on_with_the_labels_that_it_began_with(
     next(tokens.glob("data/*")).unlink()
     lace_hf.tokenize_corpus(tmp_path / "audio", tokens, tiny)
     assert [(row["id"], row["speaker_id"], row["text"]) for row in read_tokens(tokens)[0]] == [(name, speaker, "")]
+
+
+def test_a_set_of_the_vbr_of_0_3_opens_but_does_not_go_on(tmp_path):
+    stored = ROOT / "tests/fixtures/0.3"
+    tokens = shutil.copytree(stored / "quiet-tokens", tmp_path / "tokens")
+    write_files(tmp_path, {"quiet/clip.wav": 0.01 * speech(6000).numpy()})
+    mimi = lace_hf.load_codec(stored / "mimi")
+
+    def tokenized(**options):
+        return lace_hf.tokenize_corpus(tmp_path / "quiet", tokens, mimi, bandwidth=1.1, **options)
+
+    assert len(read_tokens(tokens)[0]) == 1
+    next(tokens.glob("data/*")).unlink()
+    with pytest.raises(FileExistsError, match=r"may lack quiet sound.*remove it"):
+        tokenized()
+    assert not list(tokens.glob("data/*"))
+    shutil.rmtree(tokens)
+    assert tokenized().clips == 1
+    next(tokens.glob("data/*")).unlink()
+    assert tokenized().clips == 1
+    with pytest.raises(FileExistsError, match=r"differ in options: .*vbr=True"):
+        tokenized(vbr=False)
 
 
 def test_without_datasets_the_package_imports_and_names_the_extra():

@@ -168,6 +168,20 @@ class TestCard:
             publish([str(tmp_path / "other"), "a/b", "--results", str(results), "--dry-run", str(tmp_path / "dry")])
         assert not (tmp_path / "dry").exists()
 
+    def test_results_of_the_vbr_of_0_3_are_neither_published_nor_resumed(self, tiny, openslr, tmp_path):
+        model, results = tmp_path / "model", tmp_path / "results.json"
+        tiny.save_pretrained(model)
+        evaluate = f"evaluate {openslr} --model {model} --metrics stoi --json {results} --vbr".split()
+        run(evaluate)
+        publish([str(model), "a/b", "--results", str(results), "--dry-run", str(tmp_path / "today")])
+        content = json.loads(results.read_text())
+        del content["setup"]["system"]["vbr_version"]
+        results.write_text(json.dumps(content))
+        with pytest.raises(ValueError, match="`vbr` of another release"):
+            publish([str(model), "a/b", "--results", str(results), "--dry-run", str(tmp_path / "then")])
+        with pytest.raises(SystemExit, match=r"differs in .*vbr_version"):
+            run(evaluate)
+
     def test_it_claims_nothing_that_is_not_known(self, tiny, tmp_path):
         tiny.save_pretrained(tmp_path / "model")
         publish([str(tmp_path / "model"), "a/b", "--dry-run", str(tmp_path / "dry")])
