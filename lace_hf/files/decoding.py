@@ -17,7 +17,7 @@ from ..codec.stream_decoder import StreamDecoder
 from ..format import Block, Header, LaceReader
 from ..format.contents import NO_CODE
 from ..format.limits import MAX_EXPANSION
-from ..utils.atomic import open_output
+from ..utils.atomic import open_output, open_recording
 from ..utils.interrupts import interrupts_held
 from ..utils.streams import Input, PathOrFile, is_path, name_of, open_input
 from .marks import mark_tags, seal
@@ -51,6 +51,7 @@ def decode_file(
     Args:
         source: The .lace file, as a path or a binary file object.
         target: A path, where the audio appears only when it is whole, or a binary file object.
+            If `source` is a pipe and the disk fills up, what was written is kept.
         codec: The model that made `source`. By default, the one that it names, if that is bundled or in the cache.
         overwrite: Whether an existing `target` may be replaced.
         start, end: The stretch to decode, in seconds. Damage outside it does not matter.
@@ -80,7 +81,8 @@ def decode(
         raise ValueError(f"The format {kind} contradicts the suffix of {target}.")
     with open_input(source) as stream, nullcontext() if stream.seekable() else interrupts_held(), ExitStack() as opened:
         stream.patience = _PATIENCE_SECONDS
-        output = opened.enter_context(open_output(target, overwrite, [source]))
+        opening = open_output(target, overwrite, [source]) if stream.seekable() else open_recording(target, overwrite)
+        output = opened.enter_context(opening)
         # What can be refused is refused before a model loads or a sample is written.
         num_samples = _timeline(stream, request).survey() if stream.seekable() else 0
         timeline = _timeline(stream, request)

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -56,7 +57,7 @@ def encode_file(
     Args:
         source: A path or a binary file object, with audio or video that FFmpeg decodes.
         target: A path, where the file appears only when it is whole, or a binary file object. Neither need seek.
-            Live coding from a pipe puts the file there at its first chunk, so that even a crash does not lose it.
+            A recording from a pipe is there from its first block on, so that a crash or a full disk does not lose it.
         codec: The model.
         overwrite: Whether an existing `target` may be replaced.
         chunk_seconds: Code live, and write each chunk of this length as soon as its audio has come.
@@ -87,7 +88,7 @@ def encode_file(
             chunks = resample_stream(counted(), header.sampling_rate, header.model_sampling_rate, header.channels)
             for block in _encode_blocks((torch.from_numpy(chunk.T) for chunk in chunks), header, codec, chosen):
                 writer.write(block)
-                if block.start == 0 and frames and is_path(target) and not data.seekable():
+                if block.start == 0 and is_path(target) and not data.seekable():
                     output.close()
                     writer.stream = output.enter_context(_going_on(Path(str(target))))
         writer.finish(Trailer(num_samples, data.content_hash(), settings_for(codec, chosen, track)))
@@ -168,6 +169,7 @@ def _going_on(path: Path) -> Iterator[BinaryIO]:
     try:
         with path.open("ab") as stream:
             yield stream
+            os.fsync(stream.fileno())  # Some file systems report a full disk only now.
     except (ValueError, OSError) as error:
         error.add_note(f"What came before is in {path}, which `lace decode --salvage` reads.")
         raise

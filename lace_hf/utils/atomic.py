@@ -80,6 +80,26 @@ def open_output(target: PathOrFile, overwrite: bool = False, sources: Iterable[P
 
 
 @contextmanager
+def open_recording(target: PathOrFile, overwrite: bool = False) -> Iterator[BinaryIO]:
+    """As `open_output`, for what cannot be made again. If writing fails, the part that was written is kept."""
+    if not isinstance(target, str | os.PathLike):
+        yield target
+        return
+    failure = None
+    with atomic_file(target, overwrite) as partial:
+        try:
+            with partial.open("w+b") as stream:
+                yield stream
+        except OSError as error:
+            if not (partial.exists() and partial.stat().st_size):
+                raise
+            failure = error
+    if failure:
+        failure.add_note(f"What came before is in {target}, which FFmpeg reads.")
+        raise failure
+
+
+@contextmanager
 def atomic_folder(path: str | os.PathLike[str]) -> Iterator[Path]:
     """Yield an empty folder to fill, and move it to `path`, which must be new or empty, if the block succeeds."""
     target = Path(path).resolve()

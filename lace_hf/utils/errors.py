@@ -37,4 +37,7 @@ def printable(text: str) -> str:
 
 
 def _with_notes(message: str, error: BaseException) -> str:
-    return " ".join([message, *map(printable, getattr(error, "__notes__", []))])
+    notes = getattr(error, "__notes__", [])
+    if notes and not message.endswith((".", "?")):  # The system's own messages have no full stop.
+        message += "."
+    return " ".join([message, *map(printable, notes)])

@@ -3,12 +3,16 @@
 import io
 import os
 import re
+import resource
 import shutil
 import signal
 import subprocess
 import sys
 import threading
 import time
+from contextlib import redirect_stderr
+from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -110,6 +114,47 @@ def test_a_fault_in_a_streamed_recording_leaves_what_came_before(tiny, tmp_path)
     with pytest.raises(ValueError, match=r"NaN.*\n.*--salvage"):
         encode_file(Pipe(data), tmp_path / "a.lace", tiny, chunk_seconds=0.08)
     assert decode_file(tmp_path / "a.lace", tmp_path / "a.wav", tiny, salvage=True)[0].start > 1.4
+
+
+def on_a_small_disk(room, command, data):
+    """Run a command that reads `data` from a pipe, and whose files can hold `room` bytes. Return its error."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with mock.patch("sys.stdin", mock.Mock(buffer=Pipe(data), isatty=bool)), redirect_stderr(io.StringIO()):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (room, before[1]))
+        try:
+            with pytest.raises(SystemExit, match="File too large") as caught:
+                run(command.split())
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    return str(caught.value)
+
+
+@pytest.mark.parametrize("flags", ["", "--chunk-seconds 2"])
+def test_a_full_disk_leaves_the_blocks_that_were_written(tiny, tmp_path, monkeypatch, flags):
+    monkeypatch.chdir(tmp_path)
+    tiny.save_pretrained("tiny")
+    Path("in.wav").write_bytes(data := recording(voice(24), 24_000, "wav", "pcm_s16le", piped=True))
+    run(f"encode in.wav whole.lace --model tiny {flags}".split())
+    room = Path("whole.lace").stat().st_size * 3 // 4
+    said = on_a_small_disk(room, f"encode - cut.lace --model tiny {flags}", data)
+    assert said.endswith("too large. What came before is in cut.lace, which `lace decode --salvage` reads.")
+    assert Path("cut.lace").read_bytes() == Path("whole.lace").read_bytes()[:room]
+    run(["decode", "cut.lace", "cut.wav", "--model", "tiny", "--salvage"])
+    assert soundfile.info("cut.wav").duration > 6
+    on_a_small_disk(room, f"encode in.wav again.lace --model tiny {flags}", b"")
+    assert not Path("again.lace").exists(), "a file can be read again"
+
+
+def test_a_full_disk_at_the_far_end_leaves_the_audio_that_was_written(tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tiny.save_pretrained("tiny")
+    encode_file(io.BytesIO(RECORDED), "a.lace", tiny)
+    decode_file("a.lace", "whole.wav", tiny)
+    said = on_a_small_disk(50_000, "decode - cut.wav --model tiny", Path("a.lace").read_bytes())
+    assert "What came before is in cut.wav" in said
+    assert np.array_equal(soundfile.read("cut.wav")[0][:24_000], soundfile.read("whole.wav")[0][:24_000])
+    on_a_small_disk(50_000, "decode a.lace again.wav --model tiny", b"")
+    assert not Path("again.wav").exists(), "a file can be read again"
 
 
 def test_a_pipe_without_audio_replaces_nothing(tiny, tmp_path):
