@@ -1,5 +1,6 @@
 """A recording's tags: as text, and as the bytes that `cat` leaves between MP3s, which FFmpeg takes for packets."""
 
+from collections.abc import Mapping
 from typing import Any
 
 # These describe a container or its encoder, and would be wrong in another file.
@@ -20,6 +21,9 @@ _TECHNICAL = frozenset(
         "waveformatextensible_channel_mask",
     ]
 )
+# Parts of the names of tags that say where a recording was made, such as `location-eng`, `recording_location` and
+# `com.apple.quicktime.location.iso6709`. An XMP packet is a whole set of tags, with a camera's GPS position among them.
+_OF_A_PLACE = ("location", "gps", "latitude", "longitude", "xmp")
 # FFmpeg leaves the bytes of ID3v1 and RIFF tags as they are, and those that are not UTF-8 arrive as surrogates. Such
 # tags are in Latin-1, or in Windows' extension of it.
 _LATIN_1 = {0xDC00 + byte: bytes([byte]).decode("cp1252", "ignore") or chr(byte) for byte in range(0x80, 0x100)}
@@ -37,6 +41,11 @@ def read_tags(*owners: Any) -> dict[str, str]:
 def without_technical(tags: dict[str, str]) -> dict[str, str]:
     """The tags that describe the recording, and so still hold for a copy in another format."""
     return {name: value for name, value in tags.items() if name not in _TECHNICAL and value != "und"}
+
+
+def without_location(tags: Mapping[str, str]) -> dict[str, str]:
+    """The tags that do not give away where the recording was made."""
+    return {name: value for name, value in tags.items() if not any(part in name.lower() for part in _OF_A_PLACE)}
 
 
 def leading_tag_bytes(packet: bytes) -> int:

@@ -33,6 +33,7 @@ def encode(parser: ArgumentParser) -> Action:
     hint = "code live: pass on each chunk of this length as soon as its audio has come"
     parser.add_argument("--chunk-seconds", type=float, metavar="S", help=hint)
     parser.add_argument("--track", type=int, metavar="N", help="which audio track to read, counted from 1")
+    _add_keep_location(parser)
     add_force(parser)
     add_device(parser)
     add_codec_options(parser)
@@ -45,7 +46,8 @@ def encode(parser: ArgumentParser) -> Action:
         from .folders import FolderJob, why_not_audio
 
         source, target = _places(arguments)
-        options, how = codec_options(arguments), {"chunk_seconds": arguments.chunk_seconds, "track": arguments.track}
+        options = codec_options(arguments)
+        how = {name: getattr(arguments, name) for name in ("chunk_seconds", "track", "keep_location")}
         with recording_from(source):
             job = FolderJob(source, Path(arguments.output), ".lace", why_not_audio) if _is_folder(source) else None
             recorded = _recorded_codec(job.paths.values()) if job and not arguments.model else None
@@ -56,7 +58,7 @@ def encode(parser: ArgumentParser) -> Action:
                 encode_file(source, target, codec, arguments.force, **how, **options)
 
             def why_again(source: Path, target: Path) -> str | None:
-                return why_encode_again(target, source, codec, *plan, arguments.track)
+                return why_encode_again(target, source, codec, *plan, arguments.track, arguments.keep_location)
 
             if job:
                 print(job.run(convert, why_again, arguments.force, model_files(arguments)))
@@ -83,6 +85,7 @@ def decode(parser: ArgumentParser) -> Action:
     hint = "refuse a file that asks for more samples than this for each of its bytes (default: %(default)s)"
     parser.add_argument("--max-expansion", type=float, default=MAX_EXPANSION, metavar="SAMPLES", help=hint)
     parser.add_argument("--model", help="a folder or a Hub id (default: the file's own, if it is bundled or cached)")
+    _add_keep_location(parser)
     add_force(parser)
     add_device(parser)
 
@@ -93,7 +96,9 @@ def decode(parser: ArgumentParser) -> Action:
         from ..files.timeline import Request
         from .folders import FolderJob, why_not_lace
 
-        request = Request(arguments.start, arguments.end, arguments.salvage, arguments.max_expansion)
+        request = Request(
+            arguments.start, arguments.end, arguments.salvage, arguments.max_expansion, arguments.keep_location
+        )
         source, target = _places(arguments)
         given = functools.cache(lambda: load_codec(arguments.model).to(arguments.device))
         named: dict[str, LaceCodecModel] = {}
@@ -114,7 +119,7 @@ def decode(parser: ArgumentParser) -> Action:
             _list_gaps(source, decoding.decode(source, target, find, request, arguments.force, arguments.format, mark))
 
         def why_again(source: Path, target: Path) -> str | None:
-            if (fault := why_decode_again(target, source, marks(source))) is None:
+            if (fault := why_decode_again(target, source, marks(source), request.keep_location)) is None:
                 # An output that was salvaged has its holes still.
                 _list_gaps(source, decoding.find_gaps(source, request))
             return fault
@@ -183,6 +188,10 @@ def demo(parser: ArgumentParser) -> Action:
             print(f"{path.stat().st_size:>9,} bytes  {path}")
 
     return run
+
+
+def _add_keep_location(parser: ArgumentParser) -> None:
+    parser.add_argument("--keep-location", action="store_true", help="copy the tags that say where it was recorded")
 
 
 def _places(arguments: Namespace) -> tuple[Any, PathOrFile]:

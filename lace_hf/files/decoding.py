@@ -11,6 +11,7 @@ import torch
 
 from ..audio import AudioProperties, AudioWriter, Samples, resample_stream
 from ..audio.gain import to_scales
+from ..audio.tags import without_location
 from ..codec.loading import load_named_codec
 from ..codec.modeling_lace_codec import LaceCodecModel
 from ..codec.stream_decoder import StreamDecoder
@@ -45,6 +46,7 @@ def decode_file(
     format: str | None = None,
     salvage: bool = False,
     max_expansion: float = MAX_EXPANSION,
+    keep_location: bool = False,
 ) -> list[Gap]:
     """Decode a .lace file into audio with the sampling rate, channels, length, sample depth and tags of its source.
 
@@ -58,11 +60,12 @@ def decode_file(
         format: Such as `"flac"`. By default a path's suffix chooses, and a file object gets WAV.
         salvage: Put silence in place of what is damaged, where that would otherwise be an error.
         max_expansion: A file is refused if it asks for more samples than this for each of its bytes.
+        keep_location: Whether to copy any tags that say where it was recorded.
 
     Returns:
         With `salvage`, the gaps.
     """
-    request = Request(start, end, salvage, max_expansion)
+    request = Request(start, end, salvage, max_expansion, keep_location)
     return decode(source, target, find_codec if codec is None else lambda *_: codec, request, overwrite, format)
 
 
@@ -86,7 +89,10 @@ def decode(
         # What can be refused is refused before a model loads or a sample is written.
         num_samples = _timeline(stream, request).survey() if stream.seekable() else 0
         timeline = _timeline(stream, request)
-        header, tags = timeline.header, {**timeline.reader.tags, **(mark_tags(mark) if mark else {})}
+        header = timeline.header
+        tags = timeline.reader.tags if request.keep_location else without_location(timeline.reader.tags)
+        if mark:
+            tags = tags | mark_tags(mark)
         properties = AudioProperties(header.sampling_rate, header.channels, header.layout, header.depth, tags)
         writer = AudioWriter(
             output, name_of(target), kind or (suffix if is_path(target) else "wav"), properties, num_samples

@@ -17,6 +17,7 @@ from ..audio import AUDIO_SUFFIXES, AudioProperties, AudioReader, Samples, open_
 from ..audio.gain import to_gains
 from ..audio.levels import check_peak
 from ..audio.stereo import stereo_pairs
+from ..audio.tags import without_location
 from ..codec.identity import VBR_VERSION
 from ..codec.live import chunk_frames, chunk_options
 from ..codec.modeling_lace_codec import LaceCodecModel
@@ -48,6 +49,7 @@ def encode_file(
     *,
     chunk_seconds: float | None = None,
     track: int | None = None,
+    keep_location: bool = False,
     **options: Any,
 ) -> None:
     """Compress a recording of any sampling rate and channels into a .lace file.
@@ -62,6 +64,7 @@ def encode_file(
         overwrite: Whether an existing `target` may be replaced.
         chunk_seconds: Code live, and write each chunk of this length as soon as its audio has come.
         track: Which audio track to read, counted from 1. A source that has several needs it.
+        keep_location: Whether to copy the tags that say where it was recorded, which phones add unasked.
         options: As for `LaceCodecModel.encode`, but with no rate, threshold or depth, `vbr` is on.
     """
     chosen, frames = plan_encoding(codec, chunk_seconds, options)
@@ -84,14 +87,15 @@ def encode_file(
                     num_samples += len(chunk)
                     yield chunk
 
-            writer = LaceWriter(stream, header, audio.properties.tags)
+            tags = audio.properties.tags
+            writer = LaceWriter(stream, header, tags if keep_location else without_location(tags))
             chunks = resample_stream(counted(), header.sampling_rate, header.model_sampling_rate, header.channels)
             for block in _encode_blocks((torch.from_numpy(chunk.T) for chunk in chunks), header, codec, chosen):
                 writer.write(block)
                 if block.start == 0 and is_path(target) and not data.seekable():
                     output.close()
                     writer.stream = output.enter_context(_going_on(Path(str(target))))
-        writer.finish(Trailer(num_samples, data.content_hash(), settings_for(codec, chosen, track)))
+        writer.finish(Trailer(num_samples, data.content_hash(), settings_for(codec, chosen, track, keep_location)))
         output.close()
         note_kept(target, num_samples / header.sampling_rate)
 
@@ -128,10 +132,10 @@ def header_for(source: AudioProperties, codec: LaceCodecModel, options: Options,
     )
 
 
-def settings_for(codec: LaceCodecModel, options: Options, track: int | None = None) -> dict[str, Any]:
-    """What decides the tokens and is not in the header, as JSON gives it back.
+def settings_for(codec: LaceCodecModel, options: Options, track: int | None, keep_location: bool) -> dict[str, Any]:
+    """What decides a file and is not in its header, as JSON gives it back.
 
-    That is the model, the control, any other option that differs from the model's, any track, and `vbr`'s version.
+    That is the model, the control, any other option that differs from the model's, `vbr`'s version, and these keywords.
     """
     if options.rate_control == "fixed" and not options.vbr:  # The bandwidth stands for the rate that it chose.
         options = options.with_control(compression_rate=options.nominal_rate)
@@ -147,6 +151,8 @@ def settings_for(codec: LaceCodecModel, options: Options, track: int | None = No
         settings["vbr_version"] = VBR_VERSION
     if track:
         settings["track"] = track
+    if keep_location:
+        settings["keep_location"] = True
     return settings | {"weights": codec.encoding_digest()}
 
 

@@ -3,6 +3,8 @@
 import hashlib
 from pathlib import Path
 
+from ..audio import open_audio
+from ..audio.tags import without_location
 from ..codec.modeling_lace_codec import LaceCodecModel
 from ..format import Header, LaceReader
 from ..quantization.options import Options
@@ -14,6 +16,7 @@ from .timeline import Request
 
 # lace-small had 24 `phase_iterations` in 0.2, and so another digest. It gave the same tokens, and audio as good.
 _DIGESTS_IN_0_2 = {"7013e366": "b2a4e7d8"}
+_HAS_LOCATION = "says where it was recorded, and --keep-location was not given"
 
 
 def read_header(path: Path) -> Header:
@@ -23,7 +26,13 @@ def read_header(path: Path) -> Header:
 
 
 def why_encode_again(
-    target: Path, source: Path, codec: LaceCodecModel, options: Options, chunk_frames: int, track: int | None
+    target: Path,
+    source: Path,
+    codec: LaceCodecModel,
+    options: Options,
+    chunk_frames: int,
+    track: int | None,
+    keep_location: bool,
 ) -> str | None:
     """None if `target` is a whole .lace file of this very source, with this model and these options."""
     try:
@@ -37,7 +46,9 @@ def why_encode_again(
     settings = facts["settings"]
     if settings.get("vbr") and "vbr_version" not in settings:
         return "may lack quiet sound, which `vbr` could take for a pause in lace-hf 0.3"
-    expected = settings_for(codec, options, track)
+    if not keep_location and facts["tags"] != without_location(facts["tags"]):
+        return _HAS_LOCATION
+    expected = settings_for(codec, options, track, keep_location)
     # Before 0.4, a file stored the decoding digest.
     if settings.get("weights") in _decoding_digests(codec):
         settings["weights"] = expected["weights"]
@@ -52,23 +63,36 @@ def why_encode_again(
 def decoding_marks(source: Path, codec: LaceCodecModel, request: Request) -> list[str]:
     """The name for the bytes of a .lace file together with how they are decoded, and then any older name for that."""
     source_hash = hash_file(source)
-    settings = (float(codec.config.texture), float(request.start), request.end)
+    settings: list[object] = [float(codec.config.texture), float(request.start), request.end]
+    if request.keep_location:
+        settings.append("keep_location")
     facts = [(source_hash, digest, *settings) for digest in _decoding_digests(codec)]
     return [hashlib.blake2b(repr(each).encode(), digest_size=8).hexdigest() for each in facts]
 
 
-def why_decode_again(target: Path, source: Path, marks: list[str]) -> str | None:
+def why_decode_again(target: Path, source: Path, marks: list[str], keep_location: bool) -> str | None:
     """None if `target` is whole and has such a mark. One that must never be replaced is a `FileExistsError`."""
     found, state = read_mark(target)
     if state is State.FOREIGN:
         what = "has been edited" if found else "was not written by this command"
         raise FileExistsError(f"{target} {what}, so it stays. Move it, or choose another folder.")
-    if state is State.WHOLE and found in marks:
+    if state is State.CUT_SHORT:
+        fault = "is not whole"
+    elif found not in marks:
+        fault = "was decoded from another file, or with other settings"
+    elif not keep_location and _has_location(target):  # Releases before 0.4 copied it unasked.
+        fault = _HAS_LOCATION
+    else:
         return None
     # A decoded file may have become the only copy, and been encoded in its turn.
     if _source_hash(source) == hash_file(target):
         raise FileExistsError(f"{target} is the recording that {source} was made from, so it stays.")
-    return "is not whole" if state is State.CUT_SHORT else "was decoded from another file, or with other settings"
+    return fault
+
+
+def _has_location(path: Path) -> bool:
+    with open_audio(path) as audio:
+        return audio.properties.tags != without_location(audio.properties.tags)
 
 
 def _decoding_digests(codec: LaceCodecModel) -> list[str]:

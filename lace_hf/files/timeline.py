@@ -31,6 +31,7 @@ class Request:
     end: float | None = None
     salvage: bool = False
     max_expansion: float = MAX_EXPANSION
+    keep_location: bool = False
 
     def __post_init__(self) -> None:
         if not 0 <= self.start < 2**40:

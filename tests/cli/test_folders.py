@@ -21,7 +21,7 @@ from tests.helpers.signals import speech
 
 CLIPS = {"a.wav": 3000, "Ünï cödé/b c.FLAC": 4000, "deep/er/v1.2.wav": 5000, "twin.wav": 6000, "twin.flac": 7000}
 
-# What each release's own commands made of the folder `recordings`, and then of that result.
+# What each release's own commands made of the folders `recordings` and `phone`, and then of that result.
 STORED = ROOT / "tests/fixtures/folders"
 
 
@@ -144,6 +144,25 @@ def test_what_0_3_encoded_under_vbr_is_redone_by_force(capsys):
     assert "1 of 1 files written" in capsys.readouterr().out
     lace("encode recordings 0.3/default")
     assert "1 up to date already" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("command", "output"),
+    [
+        ("encode phone 0.3/located --no-vbr", "0.3/located/memo.lace"),
+        ("decode 0.3/located 0.3/located-decoded --format flac", "0.3/located-decoded/memo.flac"),
+    ],
+)
+def test_an_output_of_0_3_loses_its_location_by_force(command, output, capsys):
+    shutil.copytree(STORED, ".", dirs_exist_ok=True)
+    with pytest.raises(SystemExit, match="1 left as they are"):
+        lace(command)
+    assert "says where it was recorded" in capsys.readouterr().err
+    for flag in ("", "--keep-location", ""):
+        lace(f"{command} {flag} --force")
+        assert (b"+48.857" in Path(output).read_bytes()) == bool(flag)
+        lace(f"{command} {flag}")
+        assert "1 up to date already" in capsys.readouterr().out
 
 
 def test_0_1_recorded_nothing_by_which_its_outputs_are_known(capsys):

@@ -133,6 +133,37 @@ def test_depth_and_tags_are_kept(tmp_path, mini, subtype, peak):
         assert np.abs(audio.read()).max() == pytest.approx(peak, rel=0.3)
 
 
+@pytest.mark.parametrize(
+    ("muxer", "encoder", "name", "options"),
+    [
+        ("mp4", "aac", "location", {}),
+        ("mov", "aac", "location", {}),
+        ("mov", "aac", "com.apple.quicktime.location.ISO6709", {"movflags": "use_metadata_tags"}),
+        ("matroska", "flac", "RECORDING_LOCATION", {}),
+        ("ogg", "flac", "GEO_LOCATION", {}),
+        ("mp3", "libmp3lame", "GPSCoordinates", {}),
+        ("mp3", "libmp3lame", "id3v2_priv.XMP", {}),
+        ("caf", "pcm_s16le", "latitude", {}),
+    ],
+)
+def test_the_place_of_a_recording_is_copied_only_if_that_is_asked_for(tiny, muxer, encoder, name, options):
+    tags = {"title": "Memo", name: "+48.8577+002.2950/"}
+    source = recording(voice(0.2), 24_000, muxer, encoder, tags=tags, **options)
+
+    def encoded(**keywords):
+        encode_file(io.BytesIO(source), packed := io.BytesIO(), tiny, **keywords)
+        return packed.getvalue()
+
+    def decoded(packed, **keywords):
+        decode_file(io.BytesIO(packed), audio := io.BytesIO(), tiny, format="flac", **keywords)
+        return audio.getvalue()
+
+    kept = encoded(keep_location=True)
+    results = [encoded(), kept, decoded(kept), decoded(kept, keep_location=True)]
+    assert [b"+48.857" in each for each in results] == [False, True, False, True]
+    assert all(b"Memo" in each for each in results)
+
+
 @pytest.mark.parametrize(("mode", "expected"), [(0o600, 0o600), (0o640, 0o640), (0o400, 0o600), (0o666, 0o644)])
 def test_an_output_is_no_more_open_than_its_source(tmp_path, tiny, wav, mode, expected):
     wav.chmod(mode)
