@@ -81,9 +81,10 @@ def test_a_resumed_run_keeps_to_the_commits_that_it_began_with(hub, online, parq
 def test_other_data_sets_on_the_hub(hub, online, tmp_path):
     wav = wav_bytes(clock(1))
     card = "---\nconfigs:\n- {config_name: de, data_files: german/*}\n- {config_name: en, data_files: english/*}\n---"
+    clips = [wav_bytes(clock(seconds)) for seconds in (1, 2, 3)]
+    shards = {name: parquet_bytes([{"wav": one, "sentence": name} for one in clips]) for name in ("german", "english")}
     repos = {
-        "a/languages": {"README.md": card}
-        | {f"{name}/0.parquet": parquet_bytes([{"wav": wav, "sentence": name}] * 3) for name in ("german", "english")},
+        "a/languages": {"README.md": card} | {f"{name}/0.parquet": shard for name, shard in shards.items()},
         "a/shards": {"0.tar": tar_bytes({"a.wav": wav, "a.txt": b"tar"})},
         "a/files": {"test/metadata.csv": "file_name,text\na.wav,file", "test/a.wav": wav, "train/b.wav": wav},
         "a/prying": {"metadata.csv": f"file_name\n{tmp_path}/repos/a/files/test/a.wav", "a.wav": wav},
@@ -106,7 +107,8 @@ for name, split, streaming in [
         print(next(iter(speech))["text_normalized"], heard(speech)[0][1])
     except ValueError as error:
         print(str(error).endswith("is outside the data set."))
-print(*(len(list(rows)) for rows in load_splits(CropRecipe("a/languages", "de", streaming=True, validation_clips=1))))
+_, *splits = load_splits(CropRecipe("a/languages", "de", streaming=True, validation_clips=1))
+print(*(len(list(rows)) for rows in splits))
 """
     assert online(script) == ["german 1.0"] * 2 + ["tar 1.0"] * 2 + ["file 1.0"] + ["True"] * 3 + ["2 1"]
     assert not {"english/0.parquet", "train/b.wav"} & set(hub.downloads)

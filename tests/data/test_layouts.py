@@ -97,12 +97,12 @@ def test_the_tables_of_common_voice_are_its_splits(tmp_path):
 
 def test_training_validates_on_dev_unless_its_split_may_have_those_clips(tmp_path):
     german = write_files(tmp_path, COMMON_VOICE) / "de"
-    training, validation = load_splits(CropRecipe(str(german)))
+    _, training, validation = load_splits(CropRecipe(str(german)))
     assert (len(training), labels(validation)) == (2, [("clips/cv_3", "ef", "Ja.")])
-    training, validation = load_splits(CropRecipe(str(german), "validated"))
+    _, training, validation = load_splits(CropRecipe(str(german), "validated"))
     assert sorted(row["id"] for row in [*training, *validation]) == ["clips/cv_1", "clips/cv_3"]
 
 
 def test_a_sole_split_is_not_both_trained_and_validated_on(tmp_path):
-    training, validation = load_splits(CropRecipe(str(write_files(tmp_path, LIBRISPEECH))))
+    _, training, validation = load_splits(CropRecipe(str(write_files(tmp_path, LIBRISPEECH))))
     assert sorted(row["id"] for row in [*training, *validation]) == ["84-121-0000", "84-121-0001"]

@@ -108,7 +108,7 @@ class TestSpansReach:
 
     def test_the_codec_trainer(self, folder):
         recipe = CropRecipe(str(folder), columns=dict(self.COLUMNS), seconds=0.5, batch_size=8)
-        training, validation = load_splits(recipe)
+        _, training, validation = load_splits(recipe)
         assert sorted(heard(training) + heard(validation)) == [(2, 3, 1), (4, 5, 1), (6, 7, 1)]
         crops = next(crop_batches(training, recipe, 8000, 0, 0, 0, 1))
         assert set((100 * crops.double() - 50 + 5e-5).floor().unique().tolist()) == {row[0] for row in heard(training)}

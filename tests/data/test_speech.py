@@ -110,7 +110,7 @@ def test_a_missing_folder_is_named(tmp_path):
 
 @pytest.mark.parametrize("settings", [{}, {"validation_speakers": ["007"]}, {"streaming": True}])
 def test_validation_clips_are_never_trained_on(folder, settings):
-    training, validation = load_splits(CropRecipe(str(folder), **settings))
+    _, training, validation = load_splits(CropRecipe(str(folder), **settings))
     assert validation
     assert sorted(row["id"] for row in [*training, *validation]) == ["007/a", "007/b", "Zoë/a"]
 
@@ -118,7 +118,7 @@ def test_validation_clips_are_never_trained_on(folder, settings):
 @pytest.mark.parametrize("streaming", [False, True])
 def test_batches_repeat_differ_by_rank_and_never_end(parquet, streaming):
     recipe = CropRecipe(str(parquet), streaming=streaming, batch_size=3, seconds=1.0, speed=[0.9, 1.1], gain_db=[-9, 0])
-    training, validation = load_splits(recipe)
+    _, training, validation = load_splits(recipe)
     assert {row["speaker_id"] for row in validation} == {"13"}
 
     def take(first=0, rank=0):

@@ -24,6 +24,7 @@ from lace_hf.training.loop.recipe import read_recipe
 from lace_hf.training.tts.recipe import TTSRecipe
 from lace_hf.training.tts.task import TTSTask
 from lace_hf.training.tts.utterances import with_phonemes
+from tests.helpers.corpora import write_files
 from tests.helpers.launching import CONFIGS
 from tests.helpers.tiny_models import SMALL_MODEL, tiny_tts
 
@@ -107,7 +108,32 @@ def test_only_the_main_process_streams_validation_clips(parquet, monkeypatch):
     monkeypatch.setattr("torch.distributed.is_initialized", lambda: True)
     for rank, count in enumerate([4, 0]):
         monkeypatch.setattr("torch.distributed.get_rank", lambda rank=rank: rank)
-        assert len(load_splits(CropRecipe(str(parquet), streaming=True))[1]) == count
+        assert len(load_splits(CropRecipe(str(parquet), streaming=True))[2]) == count
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+@pytest.mark.parametrize("layout", ["openslr", "parquet"])
+@pytest.mark.parametrize(
+    ("split", "has_own_source", "clips"),
+    [("dev.clean", False, 4), ("train+dev.clean", False, 16), ("train+validation", True, 16)],
+)
+def test_no_split_validates_on_its_training_clips(split, has_own_source, clips, layout, streaming, request):
+    source = str(request.getfixturevalue(layout))
+    other = source if has_own_source else None
+    _, *splits = load_splits(
+        CropRecipe(source, split, streaming=streaming, validation_source=other, validation_clips=2)
+    )
+    training, validation = ({row["id"] for row in rows} for rows in splits)
+    assert (bool(validation), training & validation, len(training | validation)) == (True, set(), clips)
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_a_subfolder_that_is_validated_on_is_not_trained_on(streaming, tmp_path):
+    write_files(tmp_path, {name: np.zeros(80) for name in ("a/0.wav", "a/1.wav", "b/0.wav")})
+    _, training, _ = load_splits(CropRecipe(str(tmp_path), streaming=streaming, validation_source=str(tmp_path / "b")))
+    assert [row["id"] for row in training] == ["a/0", "a/1"]
+    with pytest.raises(ValueError, match="is left to train on"):
+        load_splits(CropRecipe(str(tmp_path), streaming=streaming, validation_source=str(tmp_path)))
 
 
 class TestFewRecordings:
@@ -120,13 +146,13 @@ class TestFewRecordings:
 
     @pytest.mark.parametrize(("seconds", "held"), [([600], 30), ([60], 3), ([10], 2), ([60, 60], 3), ([5, 5], 5)])
     def test_only_a_little_is_held_out_and_all_the_rest_is_trained_on(self, seconds, held, tmp_path):
-        splits = load_splits(CropRecipe(self.write_ramps(tmp_path, *seconds)))
+        _, *splits = load_splits(CropRecipe(self.write_ramps(tmp_path, *seconds)))
         training, validation = (np.concatenate([read_mono(row["audio"], RATE) for row in rows]) for rows in splits)
         assert (len(validation), len(training)) == (held * RATE, (sum(seconds) - held) * RATE)
         assert not np.isin(validation, training).any()
 
     def test_a_recording_in_pieces_is_drawn_as_often_as_a_whole_one(self, tmp_path):
-        training, _ = load_splits(CropRecipe(self.write_ramps(tmp_path, 40, 40)))
+        _, training, _ = load_splits(CropRecipe(self.write_ramps(tmp_path, 40, 40)))
         assert np.mean(levels(training, 50) < 100) == pytest.approx(0.5, abs=0.12)
 
     def test_one_that_is_too_short_or_unreadable_is_an_error(self, tmp_path):

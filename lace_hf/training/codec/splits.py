@@ -28,16 +28,20 @@ _ONE_IN = 20
 _SCHEMA = pa.schema({"audio": CELL, "id": pa.string(), "speaker_id": pa.string(), "weight": pa.float64()})
 
 
-def load_splits(recipe: CropRecipe) -> tuple[Speech, list[Row]]:
-    """The speech to train on, and the rows to validate on. No audio is in both."""
+def load_splits(recipe: CropRecipe) -> tuple[Speech, Speech, list[Row]]:
+    """All the speech of `source`, the part to train on, and the rows to validate on, which that part never has."""
     if validation := _validation_split(recipe):
         # The larger download comes first, so that a lack of room for it shows at once.
         speech = load_speech(recipe.source, recipe.split, recipe.columns, recipe.streaming)
-        return speech, _validation_rows(*validation, recipe)
+        return speech, *_set_apart(speech, _validation_rows(*validation, recipe), recipe)
     speech = load_speech(recipe.source, recipe.split, recipe.columns, recipe.streaming and is_on_hub(recipe.source))
     if isinstance(speech, datasets.IterableDataset):
         rows = list(itertools.islice(speech, recipe.validation_clips))
-        return speech.filter(functools.partial(_is_not_among, rows)), rows
+        return speech, *_set_apart(speech, rows, recipe)
+    return speech, *_split(speech, recipe)
+
+
+def _split(speech: datasets.Dataset, recipe: CropRecipe) -> tuple[datasets.Dataset, list[Row]]:
     if recipe.validation_speakers:
         speakers = list(speech["speaker_id"])
         if missing := set(recipe.validation_speakers) - set(speakers):
@@ -69,21 +73,36 @@ def _validation_split(recipe: CropRecipe) -> tuple[str, str | None] | None:
         return recipe.validation_source, "+".join(found) or None
     splits = splits_of(recipe.source, recipe.columns)
     names = [name for each in (recipe.split or "train").split("+") for name in matching_splits(splits, each)]
-    # A split such as Common Voice's `validated` has the clips of `dev` too.
-    if recipe.validation_speakers or not names or not all(is_split_name(name.rpartition("/")[2]) for name in names):
+    # Any other split may be the one for validation, or have its clips, as Common Voice's `validated` does.
+    kinds = [name.rpartition("/")[2] for name in names]
+    are_for_training = all(is_split_name(kind) and kind.startswith("train") for kind in kinds)
+    if recipe.validation_speakers or not names or not are_for_training:
         return None
     group, slash, _ = names[0].rpartition("/")
     found = matching_splits(splits, f"{group}{slash}validation")
     return (recipe.source, "+".join(found)) if found else None
 
 
-def _is_not_among(rows: list[Row], row: Row) -> bool:
-    return row not in rows
+def _set_apart(speech: Speech, rows: list[Row], recipe: CropRecipe) -> tuple[Speech, list[Row]]:
+    """The speech without these rows, and the rows. Even another source may lie within that of the speech."""
+    cells = [row["audio"] for row in rows]
+    if isinstance(speech, datasets.IterableDataset):
+        training = speech.filter(functools.partial(_is_not_among, cells))
+        if next(iter(training), None) is None:
+            raise _nothing_left(recipe)
+        return training, rows
+    held_out = np.array([cell in cells for batch in speech.iter(1000) for cell in batch["audio"]])
+    return _hold_out(speech, held_out, recipe)[0], rows
+
+
+def _is_not_among(cells: list[AudioSource], row: Row) -> bool:
+    return row["audio"] not in cells
 
 
 def _validation_rows(source: str, split: str | None, recipe: CropRecipe) -> list[Row]:
-    # Only the main process validates. The others would download a stream for nothing.
-    if distributed.is_initialized() and distributed.get_rank() > 0:
+    # Only the main process validates. The others need not download a split that no training clip is in.
+    is_main = not distributed.is_initialized() or distributed.get_rank() == 0
+    if recipe.streaming and not (is_main or recipe.validation_source):
         return []
     columns = recipe.validation_columns if recipe.validation_source else recipe.columns
     validation = load_speech(source, split, columns, recipe.streaming)
@@ -96,12 +115,16 @@ def _held_out_mask(total: int, recipe: CropRecipe) -> np.ndarray:
 
 def _hold_out(speech: datasets.Dataset, held_out: np.ndarray, recipe: CropRecipe) -> tuple[datasets.Dataset, list[Row]]:
     if held_out.all():
-        raise ValueError(
-            f"No speech of {recipe.source} is left to train on beside that for validation. "
-            "Add more, or validate on other speech with data.validation_source."
-        )
+        raise _nothing_left(recipe)
     held = speech.select(np.flatnonzero(held_out)[: recipe.validation_clips])
     return speech.select(np.flatnonzero(~held_out)), list(held)
+
+
+def _nothing_left(recipe: CropRecipe) -> ValueError:
+    return ValueError(
+        f"No speech of {recipe.source} is left to train on beside that for validation. "
+        "Add more, or validate on other speech with data.validation_source."
+    )
 
 
 def _pieces(row: Row, recipe: CropRecipe, is_alone: bool) -> list[Row]:

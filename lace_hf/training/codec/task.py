@@ -16,6 +16,7 @@ from ...data.speech import hub_id_of
 from ...quantization.losses import QuantizerSample
 from ...quantization.options import Overrides
 from ...segmentation import SIMILARITY_SEGMENTERS
+from ..loop.checksums import speech_checksums
 from ..loop.optimizers import learning_rate
 from ..loop.revisions import Revisions
 from ..loop.trainer import Task, Validation
@@ -54,7 +55,8 @@ class CodecTask(Task):
         data = replace(
             recipe.data, source=revisions.speech(source), validation_source=other and revisions.speech(other)
         )
-        self.speech, rows = load_splits(data)
+        corpus, self.speech, rows = load_splits(data)
+        self.checksums = speech_checksums(corpus)
         self.validation_clips = list(validation_audio(rows, config.sampling_rate))
         self.dataset_id = hub_id_of(recipe.data.source)
 

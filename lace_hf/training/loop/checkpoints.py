@@ -4,13 +4,24 @@ import filecmp
 import json
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from ...utils.atomic import PARTIAL_PREFIX, atomic_file, atomic_folder
+from ...utils.names import differing_keys
 from .recipe import Recipe
-from .record import RECORD, SUMMARY, as_text, checkpoint_steps, contradictions, is_record, steps_of
+from .record import (
+    CHECKSUMS,
+    RECORD,
+    SUMMARY,
+    as_text,
+    checkpoint_steps,
+    contradictions,
+    is_record,
+    last_checksums,
+    steps_of,
+)
 
 LOGS = "logs"
 # What a checkpoint may hold although the newest does not.
@@ -54,6 +65,14 @@ class RunFolder:
             )
         return done
 
+    def check_data(self, checksums: Mapping[str, int]) -> None:
+        """Raise if the run has trained on other data."""
+        if (before := last_checksums(self.recipe.output_dir)) and before != checksums:
+            raise ValueError(
+                f"{self.path} holds a run with other data ({', '.join(differing_keys(before, checksums))}). "
+                "Restore the data to resume it, or choose another output_dir."
+            )
+
     def claim(self) -> None:
         """Write the record, unless the user has made it their own."""
         self.path.mkdir(parents=True, exist_ok=True)
@@ -62,13 +81,16 @@ class RunFolder:
                 partial.write_text(as_text(self.recipe), encoding="utf-8")
         (self.path / LOGS).mkdir(exist_ok=True)
 
-    def save(self, step: int, write: Callable[[Path], None], summary: dict[str, Any]) -> None:
+    def save(
+        self, step: int, write: Callable[[Path], None], summary: dict[str, Any], checksums: Mapping[str, int]
+    ) -> None:
         """Add the checkpoint that `write` fills, whole or not at all, and drop the oldest.
 
         `summary` travels with the model to the Hub, so it must hold no local path.
         """
         with atomic_folder(self.checkpoint(step)) as partial:
             write(partial)
+            (partial / CHECKSUMS).write_text(json.dumps(checksums, indent=2), encoding="utf-8")
             (partial / "model" / SUMMARY).write_text(json.dumps({"steps": step} | summary, indent=2), encoding="utf-8")
         for old in map(self.checkpoint, checkpoint_steps(self.path)[: -self.recipe.keep_checkpoints]):
             others = _contents(old) - _contents(self.checkpoint(step))

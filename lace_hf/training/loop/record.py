@@ -14,6 +14,7 @@ from ...utils.names import differing_keys
 
 RECORD = "recipe.yaml"
 SUMMARY = TRAINING_RECORD
+CHECKSUMS = "data.json"
 
 # A resumed run may change these. Anything else would make it another experiment under the same name.
 _MAY_CHANGE = {
@@ -26,6 +27,8 @@ _MAY_CHANGE = {
     "keep_checkpoints",
     "data.workers",
 }
+# It may find these at another path, if it has checksums to recognize its data by.
+_MAY_MOVE = ("source", "tokens", "validation_source", "validation_tokens")
 _IN_EVERY_RECORD = {"seed", "accumulation", "mixed_precision", "optimizer"} | _MAY_CHANGE - {"data.workers"}
 
 
@@ -55,7 +58,11 @@ def read_record(schema: type, folder: Path) -> Any:
 def contradictions(recipe: Any) -> list[str]:
     """The keys in which a recipe may not differ from the record in its `output_dir`, but does."""
     before: Any = OmegaConf.to_container(read_record(type(recipe), Path(recipe.output_dir)))
-    return sorted(set(differing_keys(before, asdict(recipe))) - _MAY_CHANGE)
+    changed = set(differing_keys(before, asdict(recipe))) - _MAY_CHANGE
+    if last_checksums(recipe.output_dir):
+        paths = {key: getattr(recipe.data, key) for key in _MAY_MOVE if before["data"].get(key)}
+        changed -= {f"data.{key}" for key, path in paths.items() if path and Path(path).exists()}
+    return sorted(changed)
 
 
 def checkpoint_steps(folder: Path) -> list[int]:
@@ -76,3 +83,10 @@ def last_model(output_dir: str) -> Path | None:
     """The folder of the model in a run's last checkpoint, if it has one."""
     steps = checkpoint_steps(Path(output_dir))
     return Path(output_dir, f"checkpoint-{steps[-1]}", "model") if steps else None
+
+
+def last_checksums(output_dir: str) -> dict[str, int]:
+    """Those of the data, in a run's last checkpoint. A new run has none yet, nor has one from before release 0.4."""
+    if (model := last_model(output_dir)) is None or not (file := model.with_name(CHECKSUMS)).exists():
+        return {}
+    return dict(json.loads(file.read_bytes()))

@@ -44,6 +44,8 @@ class Task(torch.nn.Module, ABC):
     """The Hub id of the training data, if it has one, for the model's card."""
     revisions: Mapping[str, str] = {}
     """The commits of what came from the Hub, as `Revisions` holds them."""
+    checksums: Mapping[str, int] = {}
+    """Those of the training data, by what each covers. A run resumes only with the same ones."""
 
     @abstractmethod
     def batches(self, first: int, rank: int, world_size: int) -> Iterator[dict[str, Any]]:
@@ -118,6 +120,7 @@ def run_steps(
         task = build_task().train()
     if any(theirs != task.revisions for theirs in gather_object([task.revisions])):
         raise OSError("The model or the data changed on the Hub while the processes were starting. Start them again.")
+    folder.check_data(task.checksums)
     if accelerator.is_main_process:
         folder.claim()
     accelerator.init_trackers(LOGS)
@@ -254,7 +257,7 @@ class _Trainer:
 
         if self.accelerator.is_main_process:
             sources = {"dataset": self.task.dataset_id, "revisions": self.task.revisions}
-            folder.save(step, write, sources | {"processes": self.accelerator.num_processes})
+            folder.save(step, write, sources | {"processes": self.accelerator.num_processes}, self.task.checksums)
 
     def validate(self, step: int) -> dict[str, float]:
         self.task.eval()

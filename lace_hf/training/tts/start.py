@@ -19,6 +19,7 @@ from ...tts.generation_settings import generation_config_for
 from ...tts.loading import load_tts
 from ...tts.modeling_lace_tts import LaceTTSForCausalLM
 from ...utils.names import check_names
+from ..loop.record import last_model
 from ..loop.revisions import Revisions
 from .recipe import TTSRecipe
 
@@ -39,6 +40,12 @@ def start_of(
     if model.sampling().is_guided and not model.config.text_dropout:
         raise ValueError(
             "generation.guidance_scale needs a model that learns without its text too. Set config.text_dropout."
+        )
+    # The checkpoint's weights would put its own codec in place of the one that made the tokens.
+    if (last := last_model(recipe.output_dir)) and model.codec.fingerprint() not in load_tts(last).codec.fingerprints():
+        raise ValueError(
+            f"{recipe.output_dir} holds a run with another codec. "
+            "Restore the codec and its tokens to resume it, or choose another output_dir."
         )
     if record is not None:
         check_fit(record, model, str(data.tokens))

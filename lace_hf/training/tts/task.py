@@ -15,6 +15,7 @@ from ...data.token_sets import read_tokens
 from ...tts.modeling_lace_tts import LaceTTSForCausalLM
 from ...tts.processing_lace_tts import REFERENCE_SECONDS
 from ...utils.names import check_names
+from ..loop.checksums import utterance_checksums
 from ..loop.revisions import Revisions
 from ..loop.trainer import Task, Validation
 from .decoder import DecoderTuner
@@ -34,6 +35,7 @@ class TTSTask(Task):
         self.revisions = revisions = Revisions.of_run(recipe.output_dir)
         self.model, rows, self.dataset_id = start_of(recipe, revisions, limit)
         config, data = self.model.config, recipe.data
+        self.checksums = utterance_checksums(rows, with_tokens=bool(data.tokens))
         self.tuner = DecoderTuner(self.model.codec, recipe.decoder) if recipe.decoder.crops else None
         if recipe.decoder.alone:
             self.model.requires_grad_(False)
