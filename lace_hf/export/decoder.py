@@ -119,7 +119,7 @@ def _write(decoder: _Decoder, path: Path) -> State:
     outputs = ["audio", *(f"next_{name}" for name in state)]
     axes = {name: {0: "batch"} for name in (*state, *outputs)}
     axes |= {"codes": {0: "batch", 1: "layers", 2: "frames"}, "audio": {0: "batch", 1: "samples"}}
-    write_graph(decoder, {"codes": codes, **state}, outputs, axes, path, translations(), rewrites=False)
+    write_graph(decoder, {"codes": codes, **state}, outputs, axes, path, translations())
     return state
 
 

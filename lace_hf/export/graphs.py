@@ -32,13 +32,11 @@ def write_graph(
     free_axes: FreeAxes,
     path: str | os.PathLike[str],
     translations: dict[Any, Any] | None = None,
-    rewrites: bool = True,
 ) -> None:
     """Trace `module(*inputs.values())`, which gives a tuple of tensors with the names in `outputs`.
 
     A free axis needs a size of 2 or more in `inputs`, as torch would take a 0 or a 1 for a constant.
-    `translations` are onnxscript functions for operators that the exporter does not know. Its `rewrites` simplify
-    the graph, but take a constant of 1e-8 or less for 0, and so drop what guards a division or a logarithm.
+    `translations` are onnxscript functions for operators that the exporter does not know.
     """
     check_extra()
     from onnxscript import ir, optimizer
@@ -54,12 +52,12 @@ def write_graph(
             opset_version=OPSET,
             dynamo=True,
             custom_translation_table=translations,
-            optimize=rewrites,
+            # Its rewrites take a constant of 1e-8 or less for 0, and so drop what guards a division or a logarithm.
+            optimize=False,
             verbose=False,
         )
-        if not rewrites:
-            optimizer.fold_constants(program.model)
-            optimizer.remove_unused_nodes(program.model)
+        optimizer.fold_constants(program.model)
+        optimizer.remove_unused_nodes(program.model)
     graph = program.model.graph
     for value in (*graph.inputs, *graph.outputs):
         names = free_axes.get(value.name, {})
@@ -78,8 +76,10 @@ class _Flat(nn.Module):
         super().__init__()
         self.module = module
 
-    def forward(self, inputs: tuple[torch.Tensor, ...]) -> Any:
-        return self.module(*inputs)
+    def forward(self, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
+        # An input that is an output too would get the output's name, and lose its own.
+        input_ids = set(map(id, inputs))
+        return tuple(each.clone() if id(each) in input_ids else each for each in self.module(*inputs))
 
 
 @contextmanager

@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from ..codec.modeling_lace_codec import LaceCodecModel
 from ..hub.source import Source
@@ -16,8 +17,8 @@ from .decoder import DESCRIPTION_NAME, GRAPH_NAME, export_decoder
 from .graphs import check_extra
 from .tts import CREDITS, write_tts
 
-_GRAPHS = (GRAPH_NAME, PROMPT_GRAPH, STEP_GRAPH)
-_OWN_FILES = {*_GRAPHS, *(f"{name}.data" for name in _GRAPHS), DESCRIPTION_NAME, CODEC_WEIGHTS, CREDITS, "config.json"}
+_DECODER_FILES = {GRAPH_NAME, DESCRIPTION_NAME}
+_VOICE_FILES = {PROMPT_GRAPH, STEP_GRAPH, CODEC_WEIGHTS, CREDITS, "config.json", *_DECODER_FILES}
 
 
 def export_model(
@@ -72,9 +73,18 @@ def _replacing(folder: Path, overwrite: bool) -> Iterator[Path]:
 def _earlier_export(folder: Path) -> list[Path]:
     """Its files, if the folder holds one and nothing else."""
     paths = [each for each in folder.glob("*") if not each.name.startswith(PARTIAL_PREFIX)]
-    names = {each.name for each in paths}
-    if not names <= _OWN_FILES or not all(each.is_file() for each in paths):
-        return []
-    if "config.json" in names:
-        return paths if Source(folder).settings("config.json").get("model_type") == EXPORT_TYPE else []
-    return paths if DESCRIPTION_NAME in names else []
+    # A large graph keeps its weights in a second file.
+    names = {each.name.replace(".onnx.data", ".onnx") for each in paths}
+    is_decoder = (
+        names == _DECODER_FILES and {"format_version", "fingerprints"} <= _read(folder, DESCRIPTION_NAME).keys()
+    )
+    is_voice = names <= _VOICE_FILES and _read(folder, "config.json").get("model_type") == EXPORT_TYPE
+    return paths if (is_decoder or is_voice) and all(each.is_file() for each in paths) else []
+
+
+def _read(folder: Path, name: str) -> dict[str, Any]:
+    """Nothing, if the file is missing or of another kind."""
+    try:
+        return Source(folder).settings(name)
+    except (ValueError, FileNotFoundError):
+        return {}

@@ -5,7 +5,6 @@ import hashlib
 import json
 import logging
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ from torch import nn
 from tqdm.auto import tqdm
 from transformers import DynamicCache, DynamicLayer
 
+from ..backbones.spectral import SpectralBackbone
 from ..cards.card import credit_of, write_card
 from ..hub.source import Source
 from ..tts.exported import (
@@ -45,15 +45,15 @@ def write_tts(model: LaceTTSForCausalLM, folder: Path, int8: bool) -> None:
     """Fill an empty folder. The graphs are kept only if ONNX Runtime gives the probabilities that torch does.
 
     Raises:
-        ValueError: The model cannot be a graph, or int8 changes it too much.
+        ValueError: The model or its codec's decoder cannot be a graph, or int8 changes it too much.
     """
     if any(each.is_meta for each in model.parameters()):
         raise ValueError("An offloaded model cannot be exported. Load it without a device_map.")
     model = copy.deepcopy(model).to("cpu", torch.float32).eval().requires_grad_(False)
     model.set_attn_implementation("eager")
     with tqdm(desc="Exporting the voice", total=4, leave=False) as progress:
-        # The voice speaks through the codec's own decoder. This graph is for other runtimes, if the backbone has one.
-        with suppress(ValueError):
+        # The voice speaks through the codec's own decoder. This graph is for other runtimes, if it can be exact.
+        if not isinstance(model.codec.backbone, SpectralBackbone):
             export_decoder(model.codec, folder)
         progress.update()
         try:

@@ -12,10 +12,11 @@ from torch.nn import functional as F
 import lace_hf
 from lace_hf.backbones.registry import BACKBONES
 from lace_hf.export import export_decoder
+from lace_hf.export.models import export_model
 from lace_hf.quantization.quantizer import Quantizer, Stack
 from lace_hf.utils.onnx_runtime import open_graph
 from tests.helpers import ROOT
-from tests.helpers.own_backbone import OwnBackbone, own_codec
+from tests.helpers.own_backbone import Branching, OwnBackbone, own_codec
 from tests.helpers.signals import speech
 from tests.helpers.tiny_models import tiny_codec
 
@@ -35,11 +36,6 @@ class TwoStacks(OwnBackbone):
         return super().decode(latents) + 1e7 * (0 * latents[:, 0, :1] + 1e-9)
 
 
-class Branching(OwnBackbone):
-    def decode(self, latents):
-        return super().decode(latents) * (1 if latents.shape[1] > 10 else 2)
-
-
 def assert_decodes_alike(codec, folder):
     session = open_graph(folder / "decoder.onnx")
     for layers in (1, 3):
@@ -54,6 +50,8 @@ def assert_decodes_alike(codec, folder):
 def test_seanet(tmp_path):
     export_decoder(codec := tiny_codec("seanet"), tmp_path)
     assert_decodes_alike(codec, tmp_path)
+    with pytest.raises(FileExistsError, match="holds an export already"):
+        export_model(codec, tmp_path)
 
 
 def test_a_users_backbone_and_its_description(tmp_path, monkeypatch):

@@ -12,13 +12,17 @@ import torch
 from transformers import AutoModel, CompileConfig
 
 import lace_hf
+from lace_hf.backbones.registry import BACKBONES
 from lace_hf.cli.main import run
 from lace_hf.codec.fingerprint import weights_digest
 from lace_hf.export import models
+from lace_hf.export.graphs import write_graph
 from lace_hf.export.models import export_model
 from lace_hf.tts import exported
 from lace_hf.tts.generation_settings import generation_config_for
+from lace_hf.utils.onnx_runtime import open_graph
 from tests.helpers.language_models import tiny_lm
+from tests.helpers.own_backbone import Branching, own_codec
 from tests.helpers.signals import speech
 from tests.helpers.tiny_models import SMALL_MODEL, enliven, tiny_codec, tiny_tts
 from tests.helpers.tts_inputs import collate, prompt
@@ -155,6 +159,7 @@ def test_only_a_whole_export_replaces_an_export_and_only_by_force(small, folder,
     assert contents() == before
     run(["export", "lace-mini", str(tmp_path), "--force"])
     assert contents() == {"decoder.json": b"new"}
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
     for name in ("notes.txt", "config.json"):
         (tmp_path / name).write_text("{}")
         with pytest.raises(FileExistsError, match="not an empty folder"):
@@ -179,6 +184,45 @@ def test_graphs_that_differ_from_the_model_are_not_kept(small, folder, tmp_path,
     with pytest.raises(ValueError, match="of the probability"):
         export_model(other, tmp_path, int8=False)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_voice_whose_codec_fails_its_check_is_not_exported(tmp_path, monkeypatch):
+    monkeypatch.setitem(BACKBONES, "own", Branching)
+    with pytest.raises(ValueError, match="own backbone's decoder cannot be exported"):
+        export_model(lace_hf.LaceTTSForCausalLM.from_codec(own_codec(), decoder=tiny_lm()), tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_graph_keeps_the_small_constant_that_guards_a_logarithm(tmp_path):
+    class Guarded(torch.nn.Module):
+        def forward(self, values):
+            return ((values + 1e-9).log(),)
+
+    write_graph(Guarded(), {"values": torch.ones(2)}, ["logs"], {}, tmp_path / "graph.onnx")
+    (found,) = open_graph(tmp_path / "graph.onnx").run(None, {"values": np.zeros(2, np.float32)})
+    assert found == pytest.approx(np.log(1e-9))
+
+
+DESCRIPTION = json.dumps({"format_version": 1, "fingerprints": []})
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"decoder.json": "{}", "CREDITS.md": "Mine."},
+        {"decoder.json": DESCRIPTION},
+        {"decoder.json": "{}", "decoder.onnx": "Mine."},
+        {"decoder.json": "Not JSON.", "decoder.onnx": "Mine."},
+        {"decoder.json": DESCRIPTION, "decoder.onnx": "", "CREDITS.md": "Mine."},
+        {"config.json": "[]", "prompt.onnx": "", "step.onnx": ""},
+    ],
+)
+def test_files_that_only_have_the_names_of_an_export_are_not_replaced(tiny, files, tmp_path):
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    with pytest.raises(FileExistsError, match="not an empty folder"):
+        export_model(tiny, tmp_path, overwrite=True)
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == files
 
 
 def test_a_codec_has_no_int8(tmp_path):

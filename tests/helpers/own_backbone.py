@@ -27,6 +27,13 @@ class OwnBackbone(Backbone):
         return self.decoder(latents.mT)[:, 0]
 
 
+class Branching(OwnBackbone):
+    """No trace can follow its decoder."""
+
+    def decode(self, latents):
+        return super().decode(latents) * (1 if latents.shape[1] > 10 else 2)
+
+
 def own_config(backbone_type="own", **fields):
     return LaceCodecConfig(backbone_type=backbone_type, latent_size=8, num_codebooks=4, codebook_size=32, **fields)
 
