@@ -52,11 +52,16 @@ def write_card(
     inherited = [escape(each) + "\n" for each in credits_of(config, NOTE) if each != notes.strip()]
     bases = [each for each in (*(voices or codecs)[-1:], decoder) if each and each not in BUNDLED_MODELS]
     licenses = list(dict.fromkeys([config.license or "unknown", *filter(None, [decoder_license])]))
+    decoder_terms = getattr(model_config, "decoder_license_terms", None)
+    # The metadata has room for one licence that the Hub does not know. The text names both.
+    terms = (config.license_terms if config.license == "other" else decoder_terms) or {}
     data = ModelCardData(
         library_name="transformers",
         pipeline_tag=task_of(model_config),
         tags=["lace", "audio-codec", "speech", "arxiv:2609.17509"],
         license=_one_or_all(licenses),
+        license_name=terms.get("license_name"),
+        license_link=terms.get("license_link"),
         base_model=_one_or_all(bases),
         datasets=datasets or None,
         model_name=title if measured else None,
@@ -71,8 +76,8 @@ def write_card(
         "base_voice": "".join(voices[-1:]),
         "ancestors": ", ".join(each for each in (*codecs[:-1], *voices[:-1]) if each not in BUNDLED_MODELS),
         "base_decoder": decoder,
-        "licence": config.license,
-        "decoder_licence": decoder_license,
+        "licence": _describe_license(config.license, config.license_terms),
+        "decoder_licence": _describe_license(decoder_license, decoder_terms),
         "trained_on": (training or {}).get("dataset"),
         "datasets": ", ".join(datasets),
     }
@@ -100,12 +105,13 @@ def extend_card(existing: ModelCard, new: ModelCard) -> ModelCard:
 
     What it said of the training and the results was about the weights that are being replaced.
     """
-    old, own = existing.data.get("license"), new.data["license"]
-    if old not in (None, "unknown", own) and own != "unknown":
-        raise ValueError(
-            f"The repository's card has the licence {old}, and these weights have {own}. Correct the card on the Hub, "
-            "or the `license` in the codec's config. `lace publish --force` replaces the card."
-        )
+    for key in ("license", "license_name"):
+        old, own = existing.data.get(key), new.data.get(key)
+        if old not in (None, "unknown", own) and own not in (None, "unknown"):
+            raise ValueError(
+                f"The repository's card has the licence {old}, and these weights have {own}. Correct the card on the "
+                "Hub, or the licence in the codec's config. `lace publish --force` replaces the card."
+            )
     if _IN_A_BLANK_CARD in existing.text or not existing.text.strip():
         existing.text = new.text
     if _MEASURED in existing.text:
@@ -146,6 +152,13 @@ def describe_options(options: Options) -> str:
     shared = "" if options.layerwise else ", shared segments"
     anchor = "" if options.anchor_layer == "all" else f", anchor {options.anchor_layer}"
     return f"{options.segmenter}, {options.num_quantizers} layers at {amount}{shared}{anchor}{beam}"
+
+
+def _describe_license(identifier: str | None, terms: Mapping[str, str] | None) -> str | None:
+    if identifier != "other" or not terms:
+        return identifier
+    name = terms.get("license_name", identifier)
+    return f"{name} ({terms['license_link']})" if "license_link" in terms else name
 
 
 def _own_notes(credits: list[str], backbone_type: str) -> list[str]:

@@ -36,6 +36,7 @@ def credit_repository(codec_config: Any, source: Source, kind: str = "") -> None
         add_credits(codec_config, codec_config.base_model, kind + source.repo_id)
         if (named := source.license()) not in (None, "unknown"):
             codec_config.license = named
+            codec_config.license_terms = source.license_terms()
 
 
 def credits_of(codec_config: Any, kind: str = "") -> list[str]:

@@ -63,6 +63,7 @@ class LaceCodecConfig(InstalledCode, PreTrainedConfig, OptionFields):
         codebook_decay: The decay per training step of moving-average codebooks.
         base_model: The Hub id or bundled name of the model that these weights come from, if any.
         license: The licence that these weights inherit, as the Hub spells it, if known.
+        license_terms: If that is `other`, the `license_name` and `license_link` that say what it is.
         credits: All the models and data sets that the weights descend from, for the card. Loading adds to it.
         token_fingerprints: Set on saving. See `LaceCodecModel.fingerprints`.
         fingerprints: What lace-hf 0.1 saved in their place. Loading moves them there, if they fit the weights.
@@ -93,6 +94,7 @@ class LaceCodecConfig(InstalledCode, PreTrainedConfig, OptionFields):
     codebook_decay: float | int = 0.99
     base_model: str | None = None
     license: str | None = None
+    license_terms: dict[str, str] | None = None
     credits: list[str] | None = None
     token_fingerprints: list[str] | None = None
     fingerprints: list[str] | None = None

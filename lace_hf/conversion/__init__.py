@@ -51,7 +51,7 @@ def _read(source: Source) -> Converted:
     if kind not in READERS:
         raise UnsupportedCodec(f"{source} is a {kind!r} model.")
     converted = READERS[kind].read(source)
-    converted.config.update(base_model=source.repo_id, license=source.license())
+    converted.config.update(base_model=source.repo_id, license=source.license(), license_terms=source.license_terms())
     return converted
 
 

@@ -102,12 +102,26 @@ class Source:
 
     def license(self) -> str | None:
         """The licence that the model's card names, as the Hub spells it."""
-        try:
-            metadata = metadata_load(self.file("README.md"))
-        except FileNotFoundError:  # transformers does not fetch the card, so a cached model may lack it.
-            metadata = None
-        named = (metadata or {}).get("license")
+        named = self._card_metadata().get("license")
         return named if isinstance(named, str) else _KNOWN_LICENSES.get(self.repo_id or "")
+
+    def license_terms(self) -> dict[str, str] | None:
+        """The card's `license_name` and `license_link`, which say what the licence `other` is."""
+        metadata = self._card_metadata()
+        if metadata.get("license") != "other":
+            return None
+        link = str(metadata.get("license_link") or "")
+        # A link such as `LICENSE` is to a file of this model, which those that are made from it lack.
+        if link and "://" not in link:
+            link = f"https://huggingface.co/{self.repo_id}/blob/{self.revision}/{link}" if self.repo_id else ""
+        terms = {"license_name": metadata.get("license_name"), "license_link": link}
+        return {key: str(value) for key, value in terms.items() if value} or None
+
+    def _card_metadata(self) -> dict[str, Any]:
+        try:
+            return metadata_load(self.file("README.md")) or {}
+        except FileNotFoundError:  # transformers does not fetch the card, so a cached model may lack it.
+            return {}
 
     def _find(self, name: str) -> Path | None:
         parts = PurePosixPath(name.replace("\\", "/")).parts

@@ -12,6 +12,7 @@ from lace_hf.cards.card import extend_card, write_card
 from tests.helpers import ROOT
 from tests.helpers.commands import publish
 from tests.helpers.language_models import tiny_lm
+from tests.helpers.published import transformers_codec
 from tests.helpers.stand_in_hub import serving
 from tests.helpers.subprocesses import run_python
 
@@ -113,3 +114,28 @@ except ValueError as error:
     assert ModelCard(changed["README.md"].decode()).data.datasets == ["a/speech"]
     card = ModelCard(voice["README.md"].decode())
     assert (card.data.base_model, card.data.license) == (["a/codec", "a/text"], ["cc-by-nc-4.0", "llama3.2"])
+
+
+def test_a_licence_that_the_hub_does_not_know_keeps_its_name_and_link(tiny, tmp_path):
+    tiny.save_pretrained(tmp_path / "base")
+    (tmp_path / "base/README.md").write_text("---\nlicense: other\nlicense_name: acme-1\nlicense_link: LICENSE\n---\n")
+    with serving() as hub:
+        hub.add("a/codec", tmp_path / "base")
+        script = "import lace_hf; lace_hf.load_codec('a/codec').save_pretrained('first')"
+        run_python("-c", script, cwd=tmp_path, **hub.environment(tmp_path / "home"))
+    link = f"https://huggingface.co/a/codec/blob/{hub.repos['a/codec'].head}/LICENSE"
+    card = card_of(tuned(tmp_path / "first", tmp_path / "second"))
+    assert (card.data.license, card.data.license_name, card.data.license_link) == ("other", "acme-1", link)
+    assert f"Its licence is acme-1 ({link})." in (tmp_path / "second/CREDITS.md").read_text()
+    with pytest.raises(ValueError, match="licence acme-2, and these weights have acme-1"):
+        extend_card(ModelCard("---\nlicense: other\nlicense_name: acme-2\n---\n"), card)
+    publish([f"{tmp_path}/second", "me/tuned", "--license", "mit", "--dry-run", f"{tmp_path}/mit"])
+    assert "acme" not in (tmp_path / "mit/README.md").read_text()
+
+
+@pytest.mark.parametrize("link", ["https://acme.example/terms", "LICENSE"])
+def test_a_converted_codec_keeps_such_a_licence_too(link, tmp_path):
+    transformers_codec("descript/dac_24khz", tmp_path)
+    (tmp_path / "README.md").write_text(f"---\nlicense: other\nlicense_name: acme-1\nlicense_link: {link}\n---\n")
+    data = write_card(lace_hf.load_codec(tmp_path).config, "me/mine", None).data
+    assert (data.license_name, data.license_link) == ("acme-1", None if link == "LICENSE" else link)
