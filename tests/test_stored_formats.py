@@ -20,10 +20,9 @@ from transformers import AutoModel, AutoProcessor
 
 import lace_hf
 from lace_hf.cli.main import run
-from lace_hf.codec.loading import load_named_codec
 from lace_hf.data.token_sets import read_tokens, tokenize_corpus
 from lace_hf.export.models import export_model
-from lace_hf.format import LaceReader
+from lace_hf.format import LaceReader, LaceWriter
 from lace_hf.tts.loading import load_model
 from tests.helpers import ROOT
 from tests.helpers.launching import train_here
@@ -41,6 +40,8 @@ MODELS = [
 each_release = pytest.mark.parametrize("folder", RELEASES, ids=lambda folder: folder.name)
 each_later_release = pytest.mark.parametrize("folder", RELEASES[1:], ids=lambda folder: folder.name)
 each_release_with_gains = pytest.mark.parametrize("folder", RELEASES[2:], ids=lambda folder: folder.name)
+# Today's decoder gives up to 0.06 on the stored files, and one wrong layer of the first three gives 0.13 or more.
+BAND_TOLERANCE = 0.09
 RUNS = {
     "codec-run": COMMANDS["codec"],
     # New tokens and alignments would differ from one machine to the next.
@@ -69,12 +70,24 @@ def file_facts(path, scratch):
     with path.open("rb") as stream:
         reader = LaceReader(stream)
         tokens = b"".join(array.tobytes() for block in reader.blocks() for array in segments_of(block))
-    codec = load_named_codec(reader.header.model, path.name)
-    # The tokens' meaning is stored, and not the grain that a decoder adds, nor how long it refines the phase.
-    codec.config.texture, codec.backbone.phase_iterations = 0, 24
-    lace_hf.decode_file(path, scratch / "decoded.wav", codec, overwrite=True)
+    lace_hf.decode_file(path, scratch / "decoded.wav", overwrite=True)
     audio = torch.from_numpy(soundfile.read(scratch / "decoded.wav")[0]).T
     return {"tokens": torch.tensor(list(hashlib.sha256(tokens).digest())), "start": magnitudes(audio[:, :8000])}
+
+
+def band_error(found, expected):
+    """The relative error of `magnitudes`, pooled into 40 bands and compressed.
+
+    The grain that a decoder adds and its phase move single bins. A wrong code moves whole bands, the quiet ones too.
+    """
+    found, expected = (each[:, :400].unflatten(1, (40, 10)).norm(dim=2) ** 0.3 for each in (found, expected))
+    return (found - expected).norm() / expected.norm()
+
+
+def assert_decodes_as_stored(path, scratch):
+    found, stored = file_facts(path, scratch), load_file(path.with_suffix(".safetensors"))
+    assert torch.equal(found["tokens"], stored["tokens"])
+    assert band_error(found["start"], stored["start"]) < BAND_TOLERANCE
 
 
 def fixed_tokens():
@@ -106,19 +119,35 @@ def test_the_decoder_and_codebooks_of_lace_mini_are_frozen(mini):
 
 @each_release
 def test_a_lace_file(folder, tmp_path):
-    assert_same(file_facts(folder / "mini.lace", tmp_path), folder / "mini.safetensors", 0.05)
+    assert_decodes_as_stored(folder / "mini.lace", tmp_path)
     decoded = soundfile.info(tmp_path / "decoded.wav")
     assert (decoded.samplerate, decoded.channels, decoded.frames) == (16_000, 2, 490_001)
 
 
 @each_later_release
 def test_a_streamed_file_of_a_panned_voice(folder, tmp_path):
-    assert_same(file_facts(folder / "live.lace", tmp_path), folder / "live.safetensors", 0.05)
-    lace_hf.decode_file(folder / "live.lace", tmp_path / "by-default.wav")
-    audio, rate = soundfile.read(tmp_path / "by-default.wav")
+    assert_decodes_as_stored(folder / "live.lace", tmp_path)
+    audio, rate = soundfile.read(tmp_path / "decoded.wav")
     assert (rate, audio.shape) == (24_000, (30_001, 2))
     assert audio[:, 1].std() / audio[:, 0].std() == pytest.approx(0.4, abs=0.05)
     assert stoi(speech(30_001).numpy(), audio[:, 0], 24_000) > 0.95
+
+
+@pytest.mark.parametrize("name", ["mini", "live"])
+@pytest.mark.parametrize("layer", [0, 2])
+def test_one_layer_of_wrong_codes_is_told_from_the_stored_audio(name, layer, tmp_path):
+    stored = ROOT / "tests/fixtures/0.3" / name
+    with stored.with_suffix(".lace").open("rb") as source, (tmp_path / "wrong.lace").open("wb") as target:
+        reader = LaceReader(source)
+        writer = LaceWriter(target, reader.header)
+        for block in reader.blocks():
+            codes = block.codes[:, layer]
+            codes[codes >= 0] ^= 1
+            writer.write(block)
+        writer.finish(reader.trailer)
+    lace_hf.decode_file(tmp_path / "wrong.lace", tmp_path / "wrong.wav", end=0.5)
+    found = magnitudes(torch.from_numpy(soundfile.read(tmp_path / "wrong.wav", 8000)[0]).T)
+    assert band_error(found, load_file(stored.with_suffix(".safetensors"))["start"]) > BAND_TOLERANCE
 
 
 @pytest.mark.parametrize("load", [AutoModel.from_pretrained, load_model])
