@@ -1,7 +1,7 @@
 """Work that the processes of `accelerate launch` share. They need no common disk: only the main one writes."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from accelerate.utils import gather_object
 
@@ -37,7 +37,7 @@ def on_main(action: Callable[[], Result]) -> Result:
     ((result, refusal),) = _gather(outcome)
     if refusal is not None:
         raise refusal
-    return result
+    return cast(Result, result)
 
 
 def check_alike(value: object, what: str) -> None:
