@@ -235,6 +235,47 @@ def test_a_double_click_or_a_held_key_acts_once(open_page, downloads):
     assert scores_of(page) == [3, 5, 3, 2]
 
 
+def test_a_slow_second_click_changes_no_score(open_page):
+    page = begin(open_page(), "Ann")
+    rate(page, [5, 5, 5, 5])
+    for width, height in [(360, 640), (640, 320), (1280, 800)]:
+        page.set_viewport_size({"width": width, "height": height})
+        back = page.locator("#review").bounding_box()
+        page.press("#review", "Enter")
+        assert back["y"] + back["height"] <= page.locator("#scores").bounding_box()["y"]
+        page.press("#next", "Enter")
+    # Back scrolls a short window to its top, which brings a score under the pointer.
+    page.press("#review", "Enter")
+    page.set_viewport_size({"width": 360, "height": 400})
+    page.evaluate(STOPPED_CLOCK)
+    page.evaluate("scrollTo(0, 1000)")
+    back = page.locator("#back").bounding_box()
+    spot = [back["x"] + 20, back["y"] + 20]
+    page.mouse.click(*spot)
+    assert page.evaluate("(spot) => document.elementFromPoint(...spot).closest('#scores button').value", spot) != "5"
+    page.evaluate("window.now = 600")
+    page.mouse.click(*spot)
+    assert scores_of(page) == [5, 5, 5, 5]
+    # The list of raters lies where the scores do, so it must not lead to a clip that has one.
+    page.press("#leave", "Enter")
+    page.press("text=Continue as Ann", "Enter")
+    assert page.is_visible("#save")
+
+
+def test_the_first_screen_shows_who_has_yet_to_save_and_keeps_no_typed_name(open_page):
+    page = begin(open_page(), "Ann")
+    rate(page, [3, 3, 3, 3])
+    page.press("#leave", "Enter")
+    assert "Finished, but not saved" in page.inner_text("#sessions")
+    page.fill("#name", "Ann")
+    page.press("text=Continue as Ann", "Enter")
+    page.press("#save", "Enter")
+    assert "If it is not there" in page.inner_text("#saved")
+    page.press("#leave", "Enter")
+    assert "not saved" not in page.inner_text("#sessions")
+    assert page.input_value("#name") == ""
+
+
 def test_the_keys_work_on_other_keyboards(open_page):
     page = begin(open_page(), "Ann")
     rate(page, [3, 3, 3])

@@ -111,6 +111,7 @@ function show({ autoplay = false } = {}) {
   heard.clear();
   clearTimeout(advancing);
   advancing = null;
+  if (session) $("begin").reset();
   const trial = currentTrial();
   if (!session) {
     showSessions();
@@ -141,7 +142,9 @@ function showStatus() {
   $("restart").disabled = !isSaved(session);
   const lastSave = session.saves.at(-1);
   if (lastSave && isSaved(session)) {
-    $("saved").textContent = `Saved ${scoreCount(session)}. Look for ${lastSave.fileName} among your downloads.`;
+    $("saved").textContent =
+      `Saved ${scoreCount(session)}. Look for ${lastSave.fileName} among your downloads. ` +
+      "If it is not there, allow downloads for this page, and save again.";
   } else {
     const isOutdated = lastSave && isFinished(session);
     $("saved").textContent = isOutdated ? "Your last file lacks your latest scores. Save again." : "";
@@ -159,7 +162,8 @@ function sessionButton(earlier) {
   const begun = new Date(earlier.begun).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
   button.querySelector("bdi").textContent = raterName(earlier);
   button.querySelector(".quiet").textContent = `${scoreCount(earlier)}, begun ${begun}`;
-  button.addEventListener("click", () => switchTo(earlier.rater));
+  button.querySelector(".warning").hidden = !isFinished(earlier) || isSaved(earlier);
+  button.addEventListener("click", () => resume(earlier.rater));
   return button;
 }
 
@@ -205,6 +209,14 @@ function switchTo(rater) {
   show();
 }
 
+/** Go on after the last score. A clip that has one would take a second click on the rater's name as a new score. */
+function resume(rater) {
+  switchTo(rater);
+  if (!session) return;
+  session.position = rated(session).length;
+  show();
+}
+
 function rate(score) {
   const trial = currentTrial();
   if (unheard(trial)) return;
@@ -245,7 +257,6 @@ for (const button of scoreButtons) button.addEventListener("click", () => rate(N
 $("begin").addEventListener("submit", (event) => {
   event.preventDefault();
   session = newSession($("name").value.trim());
-  $("begin").reset();
   store();
   show();
 });
@@ -270,7 +281,10 @@ let lastClick = null;
 function dropDoubleClick(event) {
   if (event.detail === 0 || event.target.closest("[aria-disabled=true]")) return; // A key, or a click to no effect.
   const isSoon = lastClick && event.timeStamp - lastClick.timeStamp < DOUBLE_CLICK_MS;
-  const isDouble = isSoon && Math.hypot(event.x - lastClick.x, event.y - lastClick.y) < DOUBLE_CLICK_PIXELS;
+  // Back and Next can scroll the page. A score that thus comes under the pointer takes no second click, however slow.
+  const hasMoved = lastClick?.target.closest("#back, #next") && event.target.closest("#scores");
+  const isNear = lastClick && Math.hypot(event.x - lastClick.x, event.y - lastClick.y) < DOUBLE_CLICK_PIXELS;
+  const isDouble = isNear && (isSoon || hasMoved);
   lastClick = event;
   if (!isDouble || event.target.closest("#back, #next")) return;
   event.preventDefault();
