@@ -247,13 +247,12 @@ def test_a_slow_second_click_changes_no_score(open_page):
     # Back scrolls a short window to its top, which brings a score under the pointer.
     page.press("#review", "Enter")
     page.set_viewport_size({"width": 360, "height": 400})
-    page.evaluate(STOPPED_CLOCK)
     page.evaluate("scrollTo(0, 1000)")
     back = page.locator("#back").bounding_box()
     spot = [back["x"] + 20, back["y"] + 20]
     page.mouse.click(*spot)
     assert page.evaluate("(spot) => document.elementFromPoint(...spot).closest('#scores button').value", spot) != "5"
-    page.evaluate("window.now = 600")
+    page.wait_for_timeout(600)
     page.mouse.click(*spot)
     assert scores_of(page) == [5, 5, 5, 5]
     # The list of raters lies where the scores do, so it must not lead to a clip that has one.
