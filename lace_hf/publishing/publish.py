@@ -6,7 +6,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from huggingface_hub import HfApi, ModelCard, ModelInfo, get_token
+from huggingface_hub import HfApi, ModelInfo, get_token
 from huggingface_hub.utils import validate_repo_id
 
 from ..cards.card import codec_config_of, task_of, write_card
@@ -55,7 +55,6 @@ def upload(folder: Path, repo_id: str, private: bool, force: bool) -> str:
     if existing and not force and not _is_empty(existing):
         raise ValueError(f"{repo_id} already holds files. To replace its model and card, pass --force.")
     with hub_errors(repo_id):
-        ModelCard.load(folder / "README.md").validate()
         if existing is None:
             api.create_repo(repo_id, private=private)
         try:
