@@ -43,6 +43,7 @@ class LaceTTSConfig(InstalledCode, PreTrainedConfig):
         bundled_codec: In a saved folder that lacks the codec's weights, the bundled codec that has them.
         base_voice: The bundled TTS model that these weights were fine-tuned from, if any. The card credits its data.
         base_decoder, decoder_license: The Hub id and the licence of the language model that the decoder started from.
+        decoder_license_terms: If that licence is `other`, the `license_name` and `license_link` that say what it is.
         language: The espeak-ng language of the text.
         symbols: The phoneme symbols, as for `LacePhonemeTokenizer`.
         max_phonemes: The longest text, in symbols.
@@ -66,6 +67,7 @@ class LaceTTSConfig(InstalledCode, PreTrainedConfig):
     base_voice: str | None = None
     base_decoder: str | None = None
     decoder_license: str | None = None
+    decoder_license_terms: dict[str, str] | None = None
     language: str = "en-us"
     symbols: str = SYMBOLS
     max_phonemes: int = 600

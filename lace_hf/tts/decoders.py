@@ -84,6 +84,7 @@ class Pretrained(NamedTuple):
     model: PreTrainedModel
     name: str | None
     license: str | None
+    license_terms: dict[str, str] | None
 
     @classmethod
     def load(cls, decoder: str | os.PathLike[str] | PreTrainedModel) -> "Pretrained":
@@ -98,7 +99,9 @@ class Pretrained(NamedTuple):
             model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, trust_remote_code=False)
         # A model that also sees or hears has its language model further inside.
         layers: Any = model.get_decoder() if model.config.get_text_config() is not model.config else model.base_model
-        return cls(layers, source.repo_id, source.license() if model.name_or_path else None)
+        if not model.name_or_path:
+            return cls(layers, None, None, None)
+        return cls(layers, source.repo_id, source.license(), source.license_terms())
 
     def config(self, vocab_size: int) -> PreTrainedConfig:
         """Its config, with phonemes in place of its text tokens."""

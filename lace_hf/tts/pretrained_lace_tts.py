@@ -74,7 +74,11 @@ class LaceTTSPreTrainedModel(InstalledCode, PushesCard):
         if pretrained is not None:
             if fixed := sorted(fields.keys() & {*DECODER_SIZES, "decoder_config"}):
                 raise ValueError(f"A pretrained decoder has its own {fixed[0]}. Leave out one of the two.")
-            credit = {"base_decoder": pretrained.name, "decoder_license": pretrained.license}
+            credit = {
+                "base_decoder": pretrained.name,
+                "decoder_license": pretrained.license,
+                "decoder_license_terms": pretrained.license_terms,
+            }
             fields = credit | fields | {"decoder_config": pretrained.config(1 + len(fields.get("symbols", SYMBOLS)))}
         model = cls(LaceTTSConfig(codec_config=codec.config, **fields))
         model.codec.load_state_dict(codec.state_dict())

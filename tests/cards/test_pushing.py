@@ -139,3 +139,13 @@ def test_a_converted_codec_keeps_such_a_licence_too(link, tmp_path):
     (tmp_path / "README.md").write_text(f"---\nlicense: other\nlicense_name: acme-1\nlicense_link: {link}\n---\n")
     data = write_card(lace_hf.load_codec(tmp_path).config, "me/mine", None).data
     assert (data.license_name, data.license_link) == ("acme-1", None if link == "LICENSE" else link)
+
+
+def test_a_voice_keeps_such_a_licence_of_its_decoder(tiny, tmp_path):
+    tiny_lm().save_pretrained(tmp_path / "text")
+    link = "https://acme.example/terms"
+    (tmp_path / "text/README.md").write_text(f"---\nlicense: other\nlicense_name: acme-1\nlicense_link: {link}\n---\n")
+    lace_hf.LaceTTSForCausalLM.from_codec(tiny, decoder=tmp_path / "text").save_pretrained(tmp_path / "voice")
+    card = card_of(tmp_path / "voice")
+    assert (card.data.license_name, card.data.license_link) == ("acme-1", link)
+    assert f"whose licence is acme-1 ({link}) and applies too" in card.text
