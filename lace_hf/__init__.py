@@ -9,7 +9,7 @@ import lazy_loader as _lazy_loader
 
 from .hub import registration as _registration
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 _load, _, _names = _lazy_loader.attach_stub(__name__, __file__)
 # These need `datasets`, which is an extra. `from lace_hf import *` and `help(lace_hf)` must work without it.

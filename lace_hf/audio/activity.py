@@ -1,10 +1,11 @@
-"""Voice activity from the power and periodicity of a stream's frames, whatever the recording's level and noise.
+"""Finding pauses. A pause is where nothing happens, and not where no voice was found.
 
-Speech rises and falls, so it stands out from the noise floor, which is the least power nearby. Quiet sound that does
-not stand out is a pause. All powers here are in decibels under full scale.
+A frame is part of one only if each band of its spectrum holds that band's own steady background, or if what stands
+out from the background is too faint to be made out. So this knows nothing of voices, and treats whispers, music and a
+keypad's tones as it does speech. Levels are in decibels under full scale.
 """
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -12,157 +13,205 @@ import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from .properties import Samples
-
 Floats = NDArray[np.float64]
-Bools = NDArray[np.bool_]
 
-_DIGITAL_SILENCE = -110.0
-_POWER_SECONDS = 0.08
-_PARTS_PER_SECOND = 150
-_FLOOR_SECONDS = 2.5
-_UTTERANCE_SECONDS = 0.4
+SILENCE = -140.0
+"""The level of digital silence, which is under the last bit of 24."""
+
+# Spectra are taken about this often, which resolves a consonant. Their bins are 25 Hz apart.
+_SPECTRA_PER_SECOND = 50
+_WINDOW_SECONDS = 0.04
+# The bands start above rumble, and are about as wide as the ear's: a fifth of their frequency, or this at least.
+_LOWEST_HZ = 100.0
+_NARROWEST_BAND_HZ = 150.0
+_BAND_FRACTION = 0.2
+# Each hears this much of its neighbours, as the ear does. So the ragged edge of a loud noise is no event.
+_MASKING = 0.05
+
+# A band's power is averaged over this long. Steady noise then stays within these margins over its own minimum: the
+# first over the root of the band's bins, and the second in any case, since noise may fill only a part of a band.
+_AVERAGE_SECONDS = 0.08
+_NOISE_MARGIN = 21.0
+_LEAST_MARGIN = 6.0
+
+# Sound is background once it has lasted longer than a held note. In a band that is too quiet for anyone to miss a
+# note, it need only outlast a word.
+NOTE_SECONDS = 8.0
+_QUIET_NOTE_SECONDS = 2.0
+_QUIET_BAND = -75.0
+
+# The weak sounds of a word lie within this time and this many decibels of its peak, so a background in that range may
+# hide them. One that is nearer still may hide whole words of a phrase. All of that time then counts.
+_WORD_SECONDS = 0.3
+_WORD_RANGE = 35.0
+_PHRASE_SECONDS = 0.8
+_PHRASE_RANGE = 15.0
+# The spectra show an onset this late, and a click for no longer than this.
+_ONSET_SECONDS = 0.02
+_CLICK_SECONDS = 0.04
+
+# The speech's level is the highest that this much of the latest events reaches, so that a knock does not set it. It
+# is never taken for more than ordinary speech has, as nobody turns that down until a second talker is gone.
+_LEVEL_SECONDS = 0.3
 _MEMORY_SECONDS = 30.0
-# Until there is this much to go by, all sound counts.
-_LEAST_SECONDS = 2.0
-# An utterance peaks this far over the floor. Less will do near the level of the speech so far, or before any.
-_CLEAR_PEAK, _FAINT_PEAK, _FIRST_PEAK = 24.0, 9.0, 15.0
-_SOFTEST_TALKER = -30.0
-# A voice has this many spectra nearby that repeat this well at a pitch, and need only peak this far over the floor.
-_VOICED_SPECTRA, _PERIODICITY, _PITCH_PERIODS = 2, 0.5, slice(60, 345)
-_VOICED_PEAK, _MASKED = 6.0, 20.0
-# A voice under this power is more likely a neighbour's that leaks in, and must stand out clearly.
-_CROSSTALK = -65.0
-# Within an utterance, importance falls off towards the floor, and from this far under the peak.
-_ABOVE_FLOOR = (4.0, 9.0)
-_UNDER_PEAK = (-50.0, -35.0)
-# Other sound matters in proportion to its amplitude, and in full from this far under the speech. Noise matters little.
-_AUDIBLE, _MOST_FOR_NOISE = -33.0, 0.05
-# Steady sound counts if it is above this power, or this one for a tone, and no further than this under the speech.
-_LOUD, _LOUD_TONE, _NEAR_SPEECH = -40.0, -50.0, -13.0
-# A tone has nearly all its power in this many bins of a spectrum of this many samples.
-_TONE_BINS, _SPECTRUM_SAMPLES = 20, 1920
+_ORDINARY_LEVEL = -15.0
+
+# Sound cannot be made out this far under the speech or the background. Nor can a word that peaks under the threshold
+# of hearing, unless it is near enough to the speech to be turned up with it. Importance ramps up to 1 above each limit.
+_DYNAMIC_RANGE = 55.0
+_INAUDIBLE = -77.0
+_NEAR_SPEECH = 32.0
+_RAMP = 10.0
 
 
 class Activity(NamedTuple):
     """Three `(frames,)` arrays.
 
     Attributes:
-        importance: From 0 in a pause to 1.
-        is_speech: Where something stands out from the floor. Steady sound does not, however loud.
-        power: In decibels.
+        importance: 0 in a pause, 1 where something can be heard, and in between at the limit of hearing.
+        peaks: The highest level that stands out in the frame's word or note. It is infinite outside them.
+        backgrounds: The level of the background.
     """
 
     importance: Floats
-    is_speech: Bools
-    power: Floats
+    peaks: Floats
+    backgrounds: Floats
 
 
-class _Levels(NamedTuple):
-    """`(frames,)`: each frame's power, and the most and the least nearby. Then that of the speech so far, if any."""
-
-    power: Floats
-    peak: Floats
-    floor: Floats
-    speech: float = -np.inf
-
-    @property
-    def is_clear(self) -> Bools:
-        return (self.peak > self.floor + _FIRST_PEAK) & (self.power > self.floor + _FAINT_PEAK)
-
-    @property
-    def stands_out(self) -> Floats:
-        """From 0 at the floor to 1."""
-        return np.asarray(np.interp(self.power - self.floor, _ABOVE_FLOOR, (0, 1)) * (self.power > _DIGITAL_SILENCE))
-
-
-@dataclass
 class ActivityDetector:
     """Follows one stream, window by window. It sees the past and the whole of a window, so it waits for nothing.
 
-    Attributes:
-        keeps_background: Whether faint sound outside the utterances, such as a far talker, has any importance.
+    Silence is taken to come before the stream, so its first sound counts until it has lasted as a background does.
+    Nothing is changed in place, which lets a shallow copy go on alone.
     """
 
-    frame_rate: float
-    hop_length: int
-    keeps_background: bool = True
-    _past: Floats = field(default_factory=lambda: np.zeros(0))
-    _speech: Floats = field(default_factory=lambda: np.zeros(0))
+    def __init__(self, sampling_rate: int, hop_length: int) -> None:
+        self._hop_length = hop_length
+        self._spectra_per_frame = max(round(_SPECTRA_PER_SECOND * hop_length / sampling_rate), 1)
+        self._spectra_per_second = self._spectra_per_frame * sampling_rate / hop_length
+        self._window = torch.hann_window(round(_WINDOW_SECONDS * sampling_rate))
+
+        hertz = np.fft.rfftfreq(len(self._window), 1 / sampling_rate)
+        self._first_bins = np.searchsorted(hertz, _band_edges(hertz[-1]))
+        bins = np.diff(self._first_bins, append=len(hertz))
+        self._margins = np.maximum(_NOISE_MARGIN / np.sqrt(bins), _LEAST_MARGIN)
+
+        # The past, as far back as each step needs it.
+        self._samples = torch.zeros(len(self._window))
+        self._powers = np.zeros((self._spectra(_AVERAGE_SECONDS) - 1, len(bins)))
+        self._levels = np.full((self._spectra(NOTE_SECONDS) - 1, len(bins)), SILENCE)
+        self._events = np.zeros(0)
+        self._backgrounds = np.zeros(0)
+        self._heard = np.zeros(0)
 
     def __call__(self, audio: torch.Tensor) -> Activity:
         """For the next `(samples,)`, which are whole frames unless the stream ends with them."""
-        samples = audio.float().numpy(force=True)
-        power, peak, floor, level = levels = self._measure(samples)
-        spectrum_of = np.arange(len(power)) * self.hop_length // _SPECTRUM_SAMPLES
-        spoken, is_speech = self._find_speech(levels, _has_voice_nearby(samples)[spectrum_of])
+        events, backgrounds = self._separate(self._band_powers(audio))
+        # A spectrum depends on its phrase, and each spectrum of that on a phrase of its own.
+        past = 2 * self._spectra(_PHRASE_SECONDS)
+        self._events = np.append(self._events[-past:], events)
+        self._backgrounds = np.append(self._backgrounds[-past:], backgrounds)
 
-        has_background = self.keeps_background and np.isfinite(level)
-        audible = 10 ** ((power - level - _AUDIBLE).clip(max=0) / 20) if has_background else 0
-        background = np.minimum(audible, np.maximum(levels.stands_out, _MOST_FOR_NOISE))
-        loud = np.where(_is_tone(samples)[spectrum_of], _LOUD_TONE, _LOUD).clip(level + _NEAR_SPEECH)
-        if len(self._past) < self._frames(_LEAST_SECONDS):  # So early, the floor may be speech.
-            loud, is_speech = np.array(_DIGITAL_SILENCE), is_speech | (peak > floor + _FAINT_PEAK + 3)
-        return Activity(np.maximum(np.maximum(spoken, background), power > loud), is_speech, power)
+        by_spectrum = np.stack(_activity(self._events, self._backgrounds, self._speech_level(events), self._spectra))
+        return Activity(*by_spectrum[:, -len(events) :].reshape(3, -1, self._spectra_per_frame).max(-1))
 
-    def _measure(self, samples: Samples) -> _Levels:
-        count = -(-len(samples) // self.hop_length)
-        self._past = np.append(self._past[-self._frames(2 * _FLOOR_SECONDS) :], self._powers(samples))
-        power = 10 * np.log10(self._nearby(self._past, _POWER_SECONDS / 2).mean(1) + 1e-14)
-        # Digital silence is a gate or a mute, and says nothing of the noise. Nor do the frames that fade into it.
-        is_sound = self._nearby(power, _POWER_SECONDS).min(1) > _DIGITAL_SILENCE
-        floor = self._nearby(np.where(is_sound, power, np.inf), _FLOOR_SECONDS, count).min(1)
-        peak = self._nearby(power, _UTTERANCE_SECONDS, count).max(1)
-        levels = _Levels(power[-count:], peak, np.where(np.isfinite(floor), floor, _DIGITAL_SILENCE))
-        self._speech = np.append(self._speech[-self._frames(_MEMORY_SECONDS) :], levels.power[levels.is_clear])
-        # A quantile, unlike a mean, is not thrown by a slammed door.
-        return levels._replace(speech=float(np.quantile(self._speech, 0.95))) if len(self._speech) else levels
+    def _band_powers(self, audio: torch.Tensor) -> Floats:
+        """`(spectra, bands)` mean squares. A frame's last spectrum ends with it."""
+        length = len(self._window)
+        padding = torch.zeros(-len(audio) % self._hop_length)
+        samples = torch.cat([self._samples, audio.detach().float().cpu(), padding])
+        self._samples = samples[-length:].clone()
+        count = (len(samples) - length) // self._hop_length * self._spectra_per_frame
+        starts = torch.arange(1, count + 1) * self._hop_length // self._spectra_per_frame
+        spectra = torch.fft.rfft(samples.unfold(0, length, 1)[starts] * self._window).numpy()
+        scale = 2 / length / float(self._window.square().sum())
+        return scale * np.add.reduceat(spectra.real**2 + spectra.imag**2, self._first_bins, 1, np.float64)
 
-    def _find_speech(self, levels: _Levels, has_voice: Bools) -> tuple[Floats, Bools]:
-        """Each frame's importance as speech, and whether it is sure enough to be a guide to the level."""
-        power, peak, floor, level = levels
-        has_heard, is_near = np.isfinite(level), peak > level + _SOFTEST_TALKER
-        # Away from the speech so far, or before any, only a voice tells a talker from a breath, a key or a knock.
-        voiced_peak = np.where(peak > _CROSSTALK, _VOICED_PEAK, _CLEAR_PEAK)
-        is_new_talker = has_voice & (peak > floor + voiced_peak) & ~(is_near & has_heard)
-        # A short live chunk may end before a word's voice begins.
-        is_short = self.keeps_background and len(power) < self._frames(_LEAST_SECONDS)
-        least_peak = np.where(is_near, _FAINT_PEAK if has_heard else _FIRST_PEAK, _CLEAR_PEAK if is_short else np.inf)
-        spoken = np.maximum(levels.stands_out, is_new_talker & (peak < floor + _FIRST_PEAK))
-        spoken *= np.interp(power - peak, _UNDER_PEAK, (0, 1)) * (is_new_talker | (peak > floor + least_peak))
-        # Where even the loudest speech is near the noise, the floor hides its consonants, so all around a voice counts.
-        is_masked = has_voice & (peak > np.maximum(floor + _VOICED_PEAK, _CROSSTALK)) & (level < floor + _MASKED)
-        is_sure = levels.is_clear & (spoken == 1) & (peak > np.minimum(floor + _CLEAR_PEAK, level + _NEAR_SPEECH))
-        return np.maximum(spoken, is_masked), is_sure | (is_new_talker & (power > floor + _ABOVE_FLOOR[0]))
+    def _separate(self, powers: Floats) -> tuple[Floats, Floats]:
+        """The `(spectra,)` levels of what stands out in `(spectra, bands)` powers, and of their background."""
+        count = len(powers)
+        recent = np.concatenate([self._powers, powers])
+        self._powers = recent[count:]
+        averages = sliding_window_view(recent, self._spectra(_AVERAGE_SECONDS), 0).mean(-1)
+        levels = decibels(averages + _MASKING * nearby(np.maximum, averages.T, 1, 1).T)
+        history = np.concatenate([self._levels, levels])
+        self._levels = history[count:]
 
-    def _powers(self, samples: Samples) -> Floats:
-        """The mean square of each frame. Short parts of it each lose their mean, and with it DC and rumble."""
-        frames, parts = _in_rows(samples, self.hop_length), max(round(_PARTS_PER_SECOND / self.frame_rate), 1)
-        return frames[:, self.hop_length % parts :].reshape(len(frames), parts, -1).var(2).mean(1, dtype=np.float64)
+        under_notes = _opening(history, self._spectra(NOTE_SECONDS), count)
+        under_quiet_notes = _opening(history, self._spectra(_QUIET_NOTE_SECONDS), count)
+        floors = np.maximum(under_notes, under_quiet_notes.clip(max=_QUIET_BAND))
+        stands_out = levels > floors + self._margins
+        return decibels((powers * stands_out).sum(1)), decibels((10 ** (floors / 10)).sum(1))
 
-    def _nearby(self, values: Floats, seconds: float, count: int = 0) -> Floats:
-        """`(frames, neighbours)`: the values up to this long before and after each of the last `count`, or of all."""
-        reach = int(seconds * self.frame_rate)
-        return sliding_window_view(np.pad(values, reach, "reflect"), 2 * reach + 1)[-count:]
+    def _speech_level(self, events: Floats) -> float:
+        """The level so far, once these `(spectra,)` levels have been heard too."""
+        self._heard = np.append(self._heard[-self._spectra(_MEMORY_SECONDS) :], events[events > SILENCE])
+        loudest = np.sort(self._heard)[-self._spectra(_LEVEL_SECONDS) :]
+        return float(loudest.min(initial=_ORDINARY_LEVEL))
 
-    def _frames(self, seconds: float) -> int:
-        return max(round(seconds * self.frame_rate), 1)
+    def _spectra(self, seconds: float) -> int:
+        return max(round(seconds * self._spectra_per_second), 1)
 
 
-def _is_tone(samples: Samples) -> Bools:
-    """For each spectrum's worth of samples. The lowest bins hold rumble, and are left out."""
-    spectra = np.abs(np.fft.rfft(_in_rows(samples, _SPECTRUM_SAMPLES) * np.hanning(_SPECTRUM_SAMPLES))[:, 6:]) ** 2
-    return np.asarray(np.partition(spectra, -_TONE_BINS)[:, -_TONE_BINS:].sum(1) > 0.98 * spectra.sum(1))
+def _activity(events: Floats, backgrounds: Floats, speech: float, spectra: Callable[[float], int]) -> Activity:
+    """That of each spectrum, given the levels of what stands out in it, of its background and of the speech."""
+    word, phrase = spectra(_WORD_SECONDS), spectra(_PHRASE_SECONDS)
+    word_peaks = nearby(np.maximum, events, word, word)
+    phrase_peaks = nearby(np.maximum, events, phrase, phrase)
+
+    faintest = np.maximum(speech, backgrounds) - _DYNAMIC_RANGE
+    faintest_word = np.maximum(faintest, min(_INAUDIBLE, speech - _NEAR_SPEECH))
+    # A faint phrase that can be heard keeps its weak sounds too.
+    faintest_sound = np.minimum(faintest, phrase_peaks - _WORD_RANGE - _RAMP).clip(min=SILENCE)
+    heard = np.minimum(_ramp(word_peaks - faintest_word), _ramp(events - faintest_sound))
+    # A click is kept, but unlike a vowel it is no sign of weak sounds around it.
+    held_levels = nearby(np.minimum, events, spectra(_CLICK_SECONDS), 0)
+    vowels = heard * (held_levels > word_peaks - _RAMP)
+
+    hidden_sounds = nearby(np.maximum, vowels * (word_peaks < backgrounds + _WORD_RANGE), word, word)
+    hidden_words = nearby(np.maximum, vowels * (phrase_peaks < backgrounds + _PHRASE_RANGE), phrase, phrase)
+    # A hidden word is no louder than what hides it.
+    hidden_words *= _ramp(backgrounds - faintest_word)
+    onsets = nearby(np.maximum, heard, 0, spectra(_ONSET_SECONDS))
+    importance = np.maximum.reduce([onsets, hidden_sounds, hidden_words])
+    is_word = nearby(np.maximum, vowels, word, word) == 1
+    return Activity(importance, np.where(is_word, word_peaks, np.inf), backgrounds)
 
 
-def _has_voice_nearby(samples: Samples) -> Bools:
-    """For each spectrum's worth of samples, by the autocorrelation of its band from 75 Hz to 2 kHz at 24 kHz."""
-    spectra = np.abs(np.fft.rfft(_in_rows(samples, _SPECTRUM_SAMPLES), 2 * _SPECTRUM_SAMPLES)) ** 2
-    spectra[:, :12] = spectra[:, 320:] = 0
-    correlations = np.fft.irfft(spectra)
-    is_voiced = correlations[:, _PITCH_PERIODS].max(1) > _PERIODICITY * correlations[:, 0]
-    return np.asarray(sliding_window_view(np.pad(is_voiced, 6), 13).sum(1) >= _VOICED_SPECTRA)
+def _ramp(levels_over_limit: Floats) -> Floats:
+    return (levels_over_limit / _RAMP).clip(0, 1)
 
 
-def _in_rows(samples: Samples, length: int) -> Samples:
-    return np.pad(samples, (0, -len(samples) % length), "reflect").reshape(-1, length)
+def decibels(powers: Floats) -> Floats:
+    """The levels of these mean squares, down to `SILENCE`."""
+    return 10 * np.log10(powers.clip(min=10 ** (SILENCE / 10)))
+
+
+def nearby(extreme: np.ufunc, values: Floats, before: int, after: int) -> Floats:
+    """`np.minimum` or `np.maximum` of each row of `values` and this many before and after it, as far as they exist."""
+    first, last = values[:1].repeat(before, 0), values[-1:].repeat(after, 0)
+    return _of_windows(extreme, np.concatenate([first, values, last]), before + after + 1)
+
+
+def _opening(levels: Floats, width: int, count: int) -> Floats:
+    """The last `count` rows without whatever lasts less than `width`: the greatest minimum of a window over each."""
+    minima = _of_windows(np.minimum, levels[-(count + width - 1) :], width)
+    return nearby(np.maximum, minima, 0, min(width, count) - 1)
+
+
+def _of_windows(extreme: np.ufunc, values: Floats, width: int) -> Floats:
+    """The extreme of each `width` rows. The windows double in each pass, so a long one costs little."""
+    covered = 1
+    while covered < width:
+        shift = min(covered, width - covered)
+        values = extreme(values[:-shift], values[shift:])
+        covered += shift
+    return values
+
+
+def _band_edges(highest: float) -> list[float]:
+    """Where each band starts, in Hz. The last takes what is left."""
+    edges = [_LOWEST_HZ]
+    while edges[-1] < highest:
+        edges.append(edges[-1] + max(_NARROWEST_BAND_HZ, _BAND_FRACTION * edges[-1]))
+    return edges[:-2] or [0.0]

@@ -6,12 +6,23 @@ import numpy as np
 import torch
 
 from ..format.contents import MAX_GAIN
-from .activity import Activity, Floats
+from .activity import Activity, Floats, decibels, nearby
 
 _STEP_DB = 10 * np.log10(2)
 # In dB under full scale: the level that suits Mimi, the lowest that it still codes as well, and an overload.
 _BEST, _ORDINARY, _TOO_LOUD = -17.0, -30.0, -6.0
 _LEVEL_SECONDS = 0.8
+# The gain follows only what is surely speech. That is this far over the least power within this time, and louder than
+# a breath or the hiss that a noise gate lets through.
+_OVER_FLOOR, _FLOOR_SECONDS = 12.0, 2.5
+_FAINTEST_SPEECH = -70.0
+# Power is measured in parts of a frame that are too short to hold rumble.
+_PARTS_PER_SECOND = 150
+# Mimi's latents show little of a word that peaks under this level, or less than this far over the background. So such
+# a word looks cheaper to merge than it is to the ear.
+_FULL_PEAK = -28.0
+_FULL_CONTRAST = 28.0
+_MOST_EMPHASIS = 30.0
 _LEVEL_STEP, _FURTHEST_OFF, _NEEDLESS = 14.0, 14.0, 5.0
 # A change of gain costs as much as a second of speech that is this far off its level, in dB. In speech, it costs more.
 _CHANGE_COST = 9.0**2
@@ -33,12 +44,16 @@ class Normalizer:
     gain: int | None = None
     # For each gain, the cost of the best way through the stream so far that ends in it.
     _costs: Floats = field(default_factory=lambda: np.zeros(MAX_GAIN + 1))
+    # The levels of the latest frames.
     _recent: Floats = field(default_factory=lambda: np.zeros(0))
     _offset: tuple[float, float] = (0.0, 0.0)
 
-    def __call__(self, audio: torch.Tensor, activity: Activity) -> tuple[torch.Tensor, torch.Tensor]:
+    def __call__(self, audio: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """The next `(samples,)` at their best level, and the `(frames,)` scales that undo that."""
-        gains = self._best_path(self._mismatch(activity), activity.is_speech)
+        levels = frame_levels(audio, self.frame_rate, self.hop_length)
+        self._recent = np.append(self._recent[-self._frames(_FLOOR_SECONDS) :], levels)
+        is_speech = self._find_speech(levels)
+        gains = self._best_path(self._mismatch(levels, is_speech), is_speech)
         before, self.gain = self.gain, int(gains[-1])
         scales = to_scales(torch.from_numpy(gains)).to(audio.device)
         audio = _without_drift(self._without_offset(audio.float(), float(scales.min())), scales, self.hop_length)
@@ -47,12 +62,21 @@ class Normalizer:
         ramped = to_scales(torch.from_numpy(np.append(gains[0] if before is None else before, gains))).to(audio.device)
         return audio / envelope(ramped[None], self.hop_length)[0, self.hop_length :][: len(audio)], scales
 
-    def _mismatch(self, activity: Activity) -> Floats:
+    def _frames(self, seconds: float) -> int:
+        return max(round(seconds * self.frame_rate), 1)
+
+    def _find_speech(self, levels: Floats) -> np.ndarray:
+        """Which frames of these `(frames,)` levels guide the gain. Speech that is missed only keeps the gain it has."""
+        reach = self._frames(_FLOOR_SECONDS)
+        floors = nearby(np.minimum, self._recent, reach, reach)[-len(levels) :]
+        return levels > np.maximum(floors + _OVER_FLOOR, _FAINTEST_SPEECH)
+
+    def _mismatch(self, levels: Floats, is_speech: np.ndarray) -> Floats:
         """`(frames, gains)`: how badly each gain suits each frame. All gains suit a pause."""
-        reach, count = max(round(_LEVEL_SECONDS * self.frame_rate), 1), len(activity.power)
-        self._recent = np.append(self._recent[-reach:], 10 ** (activity.power / 10))
+        reach, count = self._frames(_LEVEL_SECONDS), len(levels)
+        powers = 10 ** (self._recent[-(reach + count) :] / 10)
         # Σp² / Σp is the level of the loud frames, whatever the fraction of quiet ones.
-        squares, sums = (np.convolve(self._recent**n, np.ones(reach + 1)) for n in (2, 1))
+        squares, sums = (np.convolve(powers**n, np.ones(reach + 1)) for n in (2, 1))
         up_to, from_on = (squares / sums)[:-reach][-count:], (squares / sums)[reach:][-count:]
         lower, higher = np.sort(
             10 * np.log10([np.maximum(up_to, from_on)] * 2 if self.is_live else [up_to, from_on]), 0
@@ -65,8 +89,10 @@ class Normalizer:
         off[:, 1:] += _NEEDLESS * (level >= _ORDINARY)
         # The soft start of a word is far off too, so only a longer stretch may call for a change.
         off = off.clip(max=_FURTHEST_OFF) + off / (6 if self.is_live else 20)
-        overload = (activity.power[:, None] + gains - _TOO_LOUD).clip(0) * (gains > 0)
-        return (off**2 * activity.is_speech[:, None] + (10 * overload) ** 2) / self.frame_rate
+        # A frame's gain reaches into the next, by the ramp.
+        loudest = nearby(np.maximum, levels, 0, 1)
+        overload = (loudest[:, None] + gains - _TOO_LOUD).clip(0) * (gains > 0)
+        return (off**2 * is_speech[:, None] + (10 * overload) ** 2) / self.frame_rate
 
     def _best_path(self, mismatch: Floats, is_speech: np.ndarray) -> np.ndarray:
         """`(frames,)` gains by the Viterbi algorithm. A change comes as late as it can, so pauses hold the gain."""
@@ -95,6 +121,23 @@ class Normalizer:
         )
         offset = total / max(count, 1)
         return audio - offset * is_sound if abs(offset) > _MOST_OFFSET * scale else audio
+
+
+def frame_levels(audio: torch.Tensor, frame_rate: float, hop_length: int) -> Floats:
+    """The `(frames,)` levels of `(samples,)`, in dB under full scale, without DC and rumble."""
+    samples = audio.float().numpy(force=True)
+    frames = np.pad(samples, (0, -len(samples) % hop_length), "reflect").reshape(-1, hop_length)
+    count = max(round(_PARTS_PER_SECOND / frame_rate), 1)
+    parts = frames[:, hop_length % count :].reshape(len(frames), count, -1)
+    return decibels(parts.var(2).mean(1, dtype=np.float64))
+
+
+def emphasize_faint(activity: Activity, scales: torch.Tensor | None) -> Floats:
+    """The `(frames,)` importance, raised for audible sound by the amplitude that it still lacks after the gain."""
+    gains = 0 if scales is None else -20 * np.log10(scales.numpy(force=True))
+    full_peaks = np.maximum(_FULL_PEAK - gains, activity.backgrounds + _FULL_CONTRAST)
+    emphasis = (10 ** ((full_peaks - activity.peaks) / 20)).clip(1, _MOST_EMPHASIS)
+    return np.where(activity.importance == 1, emphasis, activity.importance)
 
 
 def _without_drift(audio: torch.Tensor, scales: torch.Tensor, hop_length: int) -> torch.Tensor:

@@ -8,12 +8,12 @@ import numpy as np
 import soxr
 import torch
 
-from .activity import ActivityDetector
+from .activity import NOTE_SECONDS, ActivityDetector
+from .gain import frame_levels
 from .properties import Samples
 from .reading import AudioSource, mix_down, open_audio
 
-# The detector listens for a voice at this sampling rate. Its frames are whole samples at all the usual rates.
-_DETECTOR_RATE, _FRAME_RATE = 24_000, 50
+_FRAME_RATE = 50
 _LEAST_FRACTION = 0.25
 
 
@@ -52,15 +52,22 @@ def cut_at_pauses(source: AudioSource, sampling_rate: int, max_seconds: float) -
 
 def _best_cut(samples: Samples, rate: int, longest: float) -> int:
     """The middle of the longest pause that leaves enough on both sides, or without a pause the quietest frame."""
-    audio = torch.from_numpy(soxr.resample(np.nan_to_num(samples, posinf=0, neginf=0), rate, _DETECTOR_RATE))
-    activity = ActivityDetector(_FRAME_RATE, _DETECTOR_RATE // _FRAME_RATE, keeps_background=False)(audio)
-    least, frame = longest * _LEAST_FRACTION, rate / _FRAME_RATE
+    audio = torch.from_numpy(np.nan_to_num(samples, posinf=0, neginf=0))
+    frame = rate // _FRAME_RATE
+    least = longest * _LEAST_FRACTION
     allowed = slice(math.ceil(least / frame), int(min(longest, len(samples) - least) / frame))
-    starts, stops = (
-        np.flatnonzero(np.diff(activity.importance[allowed] < 0.5, prepend=False, append=False)).reshape(-1, 2).T
-    )
+    is_pause = _importance(audio, rate, frame)[allowed] < 0.5
+    starts, stops = np.flatnonzero(np.diff(is_pause, prepend=False, append=False)).reshape(-1, 2).T
     if len(starts):
         # Of pauses that are equally long, the last gives the fewest pieces.
         start, stop = max(zip(starts, stops, strict=True), key=lambda pause: (pause[1] - pause[0], pause[0]))
-        return round((allowed.start + (start + stop) // 2) * frame)
-    return round((allowed.stop - 1 - activity.power[allowed][::-1].argmin()) * frame)
+        return int(allowed.start + (start + stop) // 2) * frame
+    levels = frame_levels(audio, _FRAME_RATE, frame)[allowed]
+    return int(allowed.stop - 1 - levels[::-1].argmin()) * frame
+
+
+def _importance(audio: torch.Tensor, rate: int, frame: int) -> np.ndarray:
+    """That of each frame. The audio's mirror image goes first, or its background would count as a sound that starts."""
+    lead = math.ceil(NOTE_SECONDS * rate / frame)
+    mirrored = np.pad(audio.numpy(), (lead * frame, 0), "reflect")
+    return ActivityDetector(rate, frame)(torch.from_numpy(mirrored)).importance[lead:]

@@ -11,6 +11,7 @@ from transformers import initialization
 
 from ..quantization.codebooks import EuclideanCodebook
 from ..quantization.quantizer import Quantizer, Stack
+from ..utils.devices import to_device
 from .attention import Block, Transformer
 from .base import CausalBackbone, Geometry, StreamingState
 from .causal import Chain, Conv, DepthwiseUpsample, Elu, ForCache, Residual, ending_at
@@ -111,7 +112,7 @@ class MimiBackbone(CausalBackbone):
         return self.decoder(latents.to(self._dtype), state)[:, :, 0].float()
 
     def encode_batch(self, clips: Sequence[torch.Tensor], hop_length: int) -> list[torch.Tensor]:
-        lengths = torch.tensor(list(map(len, clips))).to(clips[0].device, non_blocking=True)
+        lengths = to_device(torch.tensor(list(map(len, clips))), clips[0].device)
         latents = self.encode_next(pad_sequence(list(clips), batch_first=True), ending_at(self.encoder, lengths))
         return [row[: -(-len(clip) // hop_length)] for row, clip in zip(latents, clips, strict=True)]
 

@@ -8,6 +8,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from ..segmentation.durations import stack_padded
+from ..utils.devices import to_device
 
 
 def run_padded(network: Callable[[torch.Tensor], torch.Tensor], items: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -42,10 +43,9 @@ class _HidePadding(TorchFunctionMode):
 
     def _steps(self, hidden: torch.Tensor, extra: int = 0) -> tuple[torch.Tensor, torch.Tensor]:
         """The number of each step, and the `(batch, 1, 1)` last step of each item."""
-        paddings = torch.tensor(self.paddings).to(hidden.device, non_blocking=True)
-        return torch.arange(hidden.shape[-1] + extra, device=hidden.device), hidden.shape[-1] - 1 - paddings[
-            :, None, None
-        ]
+        paddings = to_device(torch.tensor(self.paddings), hidden.device)
+        last = hidden.shape[-1] - 1 - paddings[:, None, None]
+        return torch.arange(hidden.shape[-1] + extra, device=hidden.device), last
 
     def _zeroed(self, hidden: torch.Tensor) -> torch.Tensor:
         steps, last = self._steps(hidden)

@@ -9,6 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import initialization
 
 from ..quantization.codebooks import EuclideanCodebook
+from ..utils.devices import to_device
 from .base import Backbone, Geometry
 from .convnext import Block, Mask, Network, masked
 from .magnitudes import (
@@ -220,7 +221,8 @@ def _mask(frames: Sequence[int], device: torch.device) -> Mask:
     """The mask of a batch whose items have these lengths."""
     if min(frames) == max(frames):
         return None
-    return (torch.arange(max(frames)) < torch.tensor(frames)[:, None])[..., None].to(device, non_blocking=True)
+    is_real = torch.arange(max(frames)) < torch.tensor(frames)[:, None]
+    return to_device(is_real[..., None], device)
 
 
 def _ramp(hertz: torch.Tensor, middle: float, width: float) -> torch.Tensor:

@@ -13,6 +13,7 @@ from ..quantization.bitrate import expected_bitrate, longest_in_speech
 from ..quantization.options import Options, Overrides, check_count
 from ..quantization.quantizer import split_items
 from ..segmentation.durations import expand
+from ..utils.devices import to_device
 from .configuration_lace_codec import LaceCodecConfig
 from .stream_decoder import Piece, StreamDecoder
 from .stream_encoder import StreamEncoder
@@ -131,7 +132,8 @@ class LiveEncoders(_Streams):
         encoder, device = self._coder.copy(pieces), self._coder.windowing.device
         chunks: dict[Key, list[LaceTokens]] = {key: [] for key in pieces}
         for key, (num_samples, _, layers, scales) in encoder.feed(pieces, is_last):
-            chunks[key].append(to_batch(split_items(layers), [num_samples], self.options, [scales]).to(device, True))
+            tokens = to_batch(split_items(layers), [num_samples], self.options, [scales])
+            chunks[key].append(to_device(tokens, device))
         self._coder = encoder
         return chunks
 

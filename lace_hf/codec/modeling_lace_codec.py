@@ -23,6 +23,7 @@ from ..quantization.options import CONTROL_NAMES, MAX_FRAMES, OPTION_NAMES, Opti
 from ..quantization.quantizer import Quantizer, move_layers, split_items
 from ..quantization.vbr import encode_within
 from ..segmentation.durations import expand, stack_padded, to_ends
+from ..utils.devices import to_device
 from ..utils.names import check_names
 from .clips import pad_to_frames, split_clips
 from .configuration_lace_codec import LaceCodecConfig
@@ -103,7 +104,7 @@ class LaceCodecModel(LaceCodecPreTrainedModel):
         """
         chosen, clips = self._options(options), split_clips(input_values, padding_mask)
         windows = _each_stream(StreamEncoder(self.windowing(), chosen).feed, clips, batched)
-        return _returned(_joined(windows, chosen).to(self.device, non_blocking=True), return_dict)
+        return _returned(to_device(_joined(windows, chosen), self.device), return_dict)
 
     @torch.no_grad()
     def decode(
@@ -233,10 +234,11 @@ class LaceCodecModel(LaceCodecPreTrainedModel):
         """The bitrate of a batch in bits per second, by the paper's count.
 
         Tokens from `vbr` or from a bandwidth's search count as a .lace file stores them, since that is what was spent.
-        Tokens from `encode` know their options. Of any others, durations that all layers share count once, and each
-        takes the bits of the config's `max_duration` or of the longest. `options` overrule both.
+        Tokens from `encode` know their options. Of any others, and of aligned ones, durations that all layers share
+        count once, and each takes the bits of the config's `max_duration` or of the longest. `options` overrule both.
         """
-        durations, made_with = tokens.durations, getattr(tokens, "options", None)
+        durations = tokens.durations
+        made_with = None if getattr(tokens, "is_aligned", False) else getattr(tokens, "options", None)
         check_names(options, OPTION_NAMES, "option")
         frames = durations[:, 0].sum(-1).tolist()
         if options.get("bandwidth") is not None:

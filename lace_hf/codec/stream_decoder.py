@@ -9,7 +9,8 @@ import torch
 
 from ..audio.gain import envelope
 from ..format.contents import NO_CODE
-from .streams import Key, Step, StreamStates, forked, grouped, of_like_length, rounds, sent
+from ..utils.devices import to_device
+from .streams import Key, Step, StreamStates, forked, grouped, of_like_length, rounds
 from .windowing import Windowing
 from .windows import Chunker, Crossfade, Window, fade_ends, runs
 
@@ -68,7 +69,7 @@ class _Sink:
         scales = self.scales[self.lead :][: 1 + stop - start]
         self.frame, self.lead, self.scales = self.frame + stop - start, 0, self.scales[self.lead + stop - start :]
         is_unity = ((scales == 1) | (scales == 0)).all()
-        return audio if is_unity else audio * envelope(sent(scales[None], audio.device), hop)[:, hop:]
+        return audio if is_unity else audio * envelope(to_device(scales[None], audio.device), hop)[:, hop:]
 
 
 class StreamDecoder:
@@ -150,7 +151,7 @@ class StreamDecoder:
         """`(batch, frames, latent_size)` for each. Streams that have the same layers look up their codes together."""
         quantizer, found = self.windowing.backbone.quantizer, dict[Key, torch.Tensor]()
         for keys in grouped(next_runs, lambda key: next_runs[key].frames.shape[1]):
-            frames = sent(torch.cat([next_runs[key].frames for key in keys], -1), self.windowing.device)
+            frames = to_device(torch.cat([next_runs[key].frames for key in keys], -1), self.windowing.device)
             latents = frames.mT if frames.is_floating_point() else torch.stack(list(map(quantizer.decode, frames)))
             found.update(zip(keys, latents.split([next_runs[key].frames.shape[-1] for key in keys], 1), strict=True))
         return found

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from ..audio.activity import ActivityDetector
-from ..audio.gain import Normalizer
+from ..audio.gain import Normalizer, emphasize_faint
 from ..format.sizes import GAIN_BITS
 from ..quantization.lace import Layer
 from ..quantization.options import Options
@@ -21,7 +21,8 @@ from ..quantization.quantizer import move_layers, split_layers
 from ..quantization.rate_control import encode_capped, whole_segments
 from ..quantization.vbr import SpeechError, encode_variably
 from ..segmentation.plan import Bools, Floats
-from .streams import Key, StreamStates, forked, of_like_length, rounds, sent
+from ..utils.devices import to_device
+from .streams import Key, StreamStates, forked, of_like_length, rounds
 from .windowing import Windowing
 from .windows import Chunker, Window, runs
 
@@ -59,10 +60,7 @@ class _Source:
         self.chunker = Chunker(hop * windowing.longest, hop * windowing.context, hop * windowing.look_ahead)
         self.frame, self.skipped, self.error = 0, list[range](), SpeechError()
         self.open_span: Bools | None = None
-        # A backbone that depends on level gives little back of a faint background, however many bits that gets.
-        # Live, though, faint sound may be the start of a word.
-        keeps_background = windowing.chunk_frames > 0 or not windowing.backbone.depends_on_level
-        self.detect = ActivityDetector(windowing.config.frame_rate, hop, keeps_background)
+        self.detect = ActivityDetector(windowing.config.sampling_rate, hop)
         self.normalize = Normalizer(windowing.config.frame_rate, hop, is_live=windowing.chunk_frames > 0)
 
     def parts(self, samples: torch.Tensor | None, is_last: bool) -> Iterator[_Part]:
@@ -87,11 +85,15 @@ class _Source:
                 yield _Part(None, own, frame + first)
 
     def _prepared(self, part: _Part) -> _Part:
-        if part.audio is None or self.options is None or not _listens(self.options):
+        if part.audio is None or self.options is None:
             return part
+        audio, scales = self.normalize(part.audio) if self.options.normalize else (part.audio, None)
+        if not self.options.vbr:
+            return part._replace(audio=audio, scales=scales)
         activity = self.detect(part.audio[part.own])
-        audio, scales = self.normalize(part.audio, activity) if self.options.normalize else (part.audio, None)
-        return part._replace(audio=audio, importance=activity.importance, scales=scales)
+        depends_on_level = self.windowing.backbone.depends_on_level
+        importance = emphasize_faint(activity, scales) if depends_on_level else activity.importance
+        return part._replace(audio=audio, importance=importance, scales=scales)
 
 
 def _listens(options: Options | None) -> bool:
@@ -153,7 +155,7 @@ class StreamEncoder:
     def _latents(self, parts: Mapping[Key, _Part], is_last: bool) -> dict[Key, torch.Tensor]:
         backbone, geometry, device = self.windowing.backbone, self.windowing.config.geometry, self.windowing.device
         hop, longest = geometry.hop_length, geometry.hop_length * self.windowing.longest
-        clips = {key: sent(part.audio, device) for key, part in parts.items() if part.audio is not None}
+        clips = {key: to_device(part.audio, device) for key, part in parts.items() if part.audio is not None}
 
         def can_pad(key: Key) -> bool:
             """Only a window that needs no state, and leaves none."""
@@ -181,8 +183,8 @@ class StreamEncoder:
         if options.vbr:
             errors = [source.error for source in sources]
             importance = np.concatenate([part.importance for part in parts.values()])
-            steady = np.concatenate(list(map(_steady_runs, parts.values(), lengths)))
-            layers = encode_variably(quantizer, packed, lengths, budgets, errors, importance, steady)
+            step_ends = np.concatenate(list(map(_step_ends, parts.values())))
+            layers = encode_variably(quantizer, packed, lengths, budgets, errors, importance, step_ends)
         else:
             rates = None
             if self.windowing.chunk_frames and options.rates:
@@ -198,9 +200,17 @@ class StreamEncoder:
         return dict(zip(parts, items, strict=True))
 
 
-def _steady_runs(part: _Part, frames: int) -> list[int]:
-    """The frames of each stretch that has one gain."""
-    return [frames] if part.scales is None else part.scales.unique_consecutive(return_counts=True)[1].tolist()
+def _step_ends(part: _Part) -> Bools:
+    """`(frames,)`, true where a step must end.
+
+    A frame that can be heard is a step of its own. A step also ends where the gain changes, or a pause could get the
+    codes of amplified speech.
+    """
+    is_heard = cast(Floats, part.importance) >= 1
+    is_boundary = is_heard[:-1] | is_heard[1:]
+    if part.scales is not None:
+        is_boundary |= part.scales.diff().numpy() != 0
+    return np.append(is_boundary, True)
 
 
 def _check_finite(latents: Sequence[torch.Tensor], clips: Sequence[torch.Tensor]) -> None:

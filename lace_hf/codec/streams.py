@@ -111,10 +111,5 @@ def forked(coder: Any, keys: Iterable[Hashable], members: Iterable[str]) -> Any:
     return other
 
 
-def sent(values: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """The values on the device. The host need not wait for a copy that leaves it."""
-    return values.to(device, non_blocking=values.is_cpu)
-
-
 def _cat(tensors: list[torch.Tensor]) -> torch.Tensor:
     return tensors[0] if len(tensors) == 1 else torch.cat(tensors)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
@@ -27,7 +27,9 @@ class LaceTokens(ExplainsForeignNames, ModelOutput):
         audio_lengths: `(batch,)` int64, in samples.
         audio_scales: `(batch, frames)` float32, by which `decode` multiplies the audio to undo the gain of `normalize`.
             None where the gain is 1 throughout.
-        options: Those that `encode` used. They are no key of the mapping, as `decode` does not need them.
+        options: Those that `encode` used. They are no key of the mapping, as `decode` does not need them. Tokens
+            that were put together from codes or ids have None.
+        is_aligned: Whether `union_align` has split the segments since.
     """
 
     audio_codes: torch.Tensor
@@ -35,13 +37,15 @@ class LaceTokens(ExplainsForeignNames, ModelOutput):
     audio_lengths: torch.Tensor = None  # type: ignore[assignment]
     audio_scales: torch.Tensor | None = None
 
-    if TYPE_CHECKING:
-        options: Options | None = None
+    # With annotations, these would be fields, and so keys.
+    options = cast(Options | None, None)
+    is_aligned = False
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "LaceTokens":
         """The same tokens on another device."""
         moved = LaceTokens(**{name: each.to(device=device, non_blocking=non_blocking) for name, each in self.items()})
-        moved.options = getattr(self, "options", None)
+        moved.options = self.options
+        moved.is_aligned = self.is_aligned
         return moved
 
 
@@ -100,7 +104,11 @@ def union_align(tokens: Tokens) -> Tokens:
     check_tokens(tokens.audio_codes, tokens.durations)
     items = [align(*item) for item in zip(tokens.audio_codes, tokens.durations, strict=True)]
     codes, durations = (stack_padded(list(rows)) for rows in zip(*items, strict=True))
-    return replace(tokens, audio_codes=codes, durations=durations)
+    aligned = replace(tokens, audio_codes=codes, durations=durations)
+    if isinstance(aligned, LaceTokens):
+        aligned.options = tokens.options
+        aligned.is_aligned = True
+    return aligned
 
 
 def concatenate(pieces: Sequence[ItemTokens]) -> ItemTokens:

@@ -120,7 +120,7 @@ class Codec:
         outputs = []
         for index, clip in enumerate(clips):
             own = replace(tokens, **{name: tokens[name][index, None] for name in tokens})
-            own.options = getattr(tokens, "options", None)
+            own.options = tokens.options
             seconds = int(own.durations[0, 0].sum()) / self.codec.config.frame_rate
             costs = {
                 "bitrate": Ratio(self.codec.bitrate(own) * seconds, seconds),

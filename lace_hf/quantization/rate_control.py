@@ -18,7 +18,7 @@ from ..segmentation.durations import pool, to_durations
 from ..segmentation.joint import best_codes
 from ..segmentation.plan import Bools, CodeScorer, Floats, Ints, cap_durations
 from .bitrate import Sizes, duration_bits, expected_bitrate
-from .lace import Layer, segment_layer
+from .lace import Layer, Segment, segment_layer
 from .options import MAX_FRAMES, Options
 from .quantizer import Quantizer, split_frames
 
@@ -150,22 +150,35 @@ def search_rates(
     lengths: Ints,
     budgets: Sequence[Budget],
     least_penalties: Floats | None = None,
+    weights: torch.Tensor | None = None,
 ) -> Floats:
     """The `(layers, batch)` rates at the one penalty that spends each item's budget.
 
     One of the `(batch,)` `least_penalties` that stays within its budget is taken as it is. The trials are greedy, so a
-    beam runs only once, at the rates that they find.
+    beam runs only once, at the rates that they find. `weights` are those of `encode_at_rates`.
     """
     least = np.zeros(len(lengths)) if least_penalties is None else least_penalties
     searches = list(map(_PenaltySearch, budgets, lengths.tolist(), least.tolist()))
-    items, greedy = latents.split(lengths.tolist()), budgets[0].options.with_control(threshold=1.0, beam_size=1)
+    greedy = budgets[0].options.with_control(threshold=1.0, beam_size=1)
     while left := [index for index, search in enumerate(searches) if search.rates is None]:
         penalties = np.array([math.exp(searches[index].log_penalty) for index in left])
-        segment = functools.partial(segment_layer, options=greedy, lengths=lengths[left], penalties=penalties)
-        layers = quantizer.encode(torch.cat([items[index] for index in left]), greedy, lengths[left], segment=segment)
+        segment: Segment = functools.partial(segment_layer, options=greedy, lengths=lengths[left], penalties=penalties)
+        if weights is not None:
+            segment = _weighted(segment, _of_items(weights, lengths, left))
+        layers = quantizer.encode(_of_items(latents, lengths, left), greedy, lengths[left], segment=segment)
         for index, ends in zip(left, split_frames([layer.ends for layer in layers], lengths[left]), strict=True):
             searches[index].update(ends)
     return np.array([search.rates for search in searches]).T
+
+
+def _of_items(packed: torch.Tensor, lengths: Ints, chosen: list[int]) -> torch.Tensor:
+    """The rows of the chosen items in a packed batch."""
+    items = packed.split(lengths.tolist())
+    return torch.cat([items[index] for index in chosen])
+
+
+def _weighted(segment: Segment, weights: torch.Tensor) -> Segment:
+    return lambda residual, codebook, earlier: segment(residual, _Weighted(codebook, weights), earlier)
 
 
 @dataclass

@@ -16,6 +16,7 @@ from ..segmentation import Plan
 from ..segmentation.dp import cheapest_ends, pooling_costs
 from ..segmentation.durations import pool, to_durations
 from ..segmentation.plan import Bools, Floats, Ints, cap_durations
+from ..utils.devices import to_device
 from .bitrate import expected_bitrate, longest_in_speech
 from .lace import Layer
 from .options import Options
@@ -24,11 +25,14 @@ from .rate_control import Budget, encode_at_rates, encode_capped, search_rates, 
 
 # The penalties for a step and for a layer's segment, as fractions of the squared error of plain RVQ on speech.
 _STEP_PENALTY = 0.3
-_SEGMENT_PENALTY = 0.06
+_SEGMENT_PENALTY = 0.07
 # Layers that merge at a fixed rate need steps only for the pauses.
 _FIXED_RATE_STEP_PENALTY = 0.03
 # At a fixed rate, speech takes segments from the pauses around it. It gets this much more where it can no longer.
 _SPEECH_BONUS = 1.15
+# A pause counts this much, so that its steps end where its latents jump. They do beside a word, as the encoder sees it
+# coming, and a step across that would blur the word's start.
+_PAUSE_IMPORTANCE = 0.03
 _MOST_MEASURED_FRAMES = 400
 _MEMORY_SECONDS, _MEMORY_FRAMES = 30.0, 4000
 # A frame's error counts up to this multiple of the upper quartile.
@@ -68,9 +72,9 @@ def encode_within(
         return encode_capped(quantizer, latents, lengths, [budget] * len(lengths))
     # With no audio to listen to, a pause is where the latents hardly change.
     memories = [SpeechError() for _ in lengths]
-    return encode_variably(
-        quantizer, latents, lengths, [budget] * len(lengths), memories, np.ones(len(latents)), lengths
-    )
+    importance = np.ones(len(latents))
+    item_ends = np.isin(np.arange(len(latents)), lengths.cumsum() - 1)
+    return encode_variably(quantizer, latents, lengths, [budget] * len(lengths), memories, importance, item_ends)
 
 
 @torch.no_grad()
@@ -81,14 +85,13 @@ def encode_variably(
     budgets: Sequence[Budget],
     memories: Sequence[SpeechError],
     importance: Floats,
-    runs: Ints,
+    step_ends: Bools,
 ) -> list[Layer]:
     """The layers for `(frames, dim)` latents, in which each item of `(batch,)` frames has a budget and a memory.
 
     Args:
-        importance: `(frames,)` from 0 in a pause to 1.
-        runs: The frames of each stretch of an item that has one gain. A step ends with each, or a pause could get the
-            codes of amplified speech.
+        importance: `(frames,)` weights of the frames' errors: 0 in a pause, and 1 in ordinary speech.
+        step_ends: `(frames,)`, true where a step must end, which includes the end of each item.
     """
     options = budgets[0].options
     if lengths.max() == 1:  # In the shortest live chunks there is nothing to merge, and so nothing to measure.
@@ -96,9 +99,10 @@ def encode_variably(
     with torch.autocast(latents.device.type, enabled=False):
         vectors = quantizer.stacks[-1].project_in(latents.float())
         errors = _speech_errors(quantizer, latents, lengths, budgets[0], memories, importance)
+    importance = importance.clip(min=_PAUSE_IMPORTANCE)
     at_fixed_rate = options.rate_control == "fixed" and options.nominal_rate != 1
     penalties = (_FIXED_RATE_STEP_PENALTY if at_fixed_rate else _STEP_PENALTY) * errors.repeat(lengths)
-    steps = _choose_steps(vectors, importance, runs, penalties, options.max_duration)
+    steps = _choose_steps(vectors, importance, step_ends, penalties, options.max_duration)
     layers = _encode_steps(quantizer, latents, lengths, budgets, steps, importance, errors)
     items = split_frames([layer.ends for layer in layers], lengths)
     is_over = (np.array(list(map(Budget.excess, budgets, items))) > 0).repeat(lengths)
@@ -127,14 +131,17 @@ def _speech_errors(
     decoded = sum(codebook.decode(layer.codes) for codebook, layer in zip(stack.codebooks, layers, strict=True))
     errors = (stack.project_in(measured) - decoded).square().sum(-1).cpu().double().numpy()
     rows = zip(_split(importance, lengths), strides, strict=True)
-    weights = [stride * row[::stride] for row, stride in rows]
+    weights = [stride * row[::stride].clip(max=1) for row, stride in rows]
     return np.array(
         list(map(SpeechError.update, memories, _split(errors, counts), weights, lengths / sizes.frame_rate))
     )
 
 
-def _choose_steps(vectors: torch.Tensor, importance: Floats, runs: Ints, penalties: Floats, max_duration: int) -> Bools:
-    """The paper's dynamic programme on runs of these lengths. A step counts as much as its most important frame."""
+def _choose_steps(
+    vectors: torch.Tensor, importance: Floats, ends: Bools, penalties: Floats, max_duration: int
+) -> Bools:
+    """The paper's dynamic programme between these `ends`. A step counts as much as its most important frame."""
+    runs = np.diff(np.flatnonzero(ends), prepend=-1)
     earlier = sliding_window_view(np.pad(importance, (max_duration - 1, 0)), max_duration)[:, ::-1]
     costs = pooling_costs(vectors, max_duration) * np.maximum.accumulate(earlier, 1).T ** 2
     return cheapest_ends(costs, Plan(runs, np.ones(len(vectors), bool), runs, max_duration, penalties))
@@ -161,15 +168,14 @@ def _encode_steps(
         replace(budget, options=inner, in_frames=functools.partial(_in_frames, item, options))
         for budget, item in zip(budgets, items, strict=True)
     ]
+    # A step that was worth its penalty weighs no less than a frame of speech.
+    summed = np.add.reduceat(importance, np.flatnonzero(np.roll(steps, 1)))
+    weights = to_device(torch.from_numpy(summed.clip(min=1)).float(), means.device)
     if options.rate_control == "search":
-        rates = search_rates(quantizer, means, counts, within, _SEGMENT_PENALTY * errors)
-        layers = encode_at_rates(quantizer, means, counts, within, rates)
+        rates = search_rates(quantizer, means, counts, within, _SEGMENT_PENALTY * errors, weights)
     else:
-        weights = np.add.reduceat(importance, np.flatnonzero(np.roll(steps, 1))).clip(1e-4)
-        rates = np.stack(list(map(functools.partial(_fixed_rates, inner), _split(weights, counts), lengths)), 1)
-        on_device = torch.from_numpy(weights).float().to(means.device, non_blocking=True)
-        layers = encode_at_rates(quantizer, means, counts, within, rates, on_device)
-    layers = _spread(layers, steps, options)
+        rates = np.stack([_fixed_rates(inner, item) for item in items], 1)
+    layers = _spread(encode_at_rates(quantizer, means, counts, within, rates, weights), steps, options)
     if own := min(semantic, options.full_rate_layers):
         layers[:own] = quantizer.encode(
             latents, options.with_control(compression_rate=1.0, num_quantizers=own), lengths
@@ -177,11 +183,15 @@ def _encode_steps(
     return layers
 
 
-def _fixed_rates(options: Options, weights: Floats, frames: int) -> Floats:
-    """`(layers,)` segments per step, for an item of this many frames whose steps have these weights."""
-    wanted = (_SPEECH_BONUS * options.rates[0] * weights).clip(1 / options.max_duration, 1).sum()
-    rate = min(wanted, options.rates[0] * frames) / len(weights)
-    return whole_segments(np.full(options.num_quantizers, rate), len(weights), options.layerwise)
+def _fixed_rates(options: Options, steps: Bools) -> Floats:
+    """`(layers,)` segments per step, for an item whose steps end where `(frames,)` `steps` is true.
+
+    Each frame earns the options' rate, and no step takes more than one segment.
+    """
+    durations = np.diff(np.flatnonzero(steps), prepend=-1)
+    wanted = (_SPEECH_BONUS * options.rates[0] * durations).clip(1 / options.max_duration, 1).sum()
+    rate = min(wanted, options.rates[0] * len(steps)) / len(durations)
+    return whole_segments(np.full(options.num_quantizers, rate), len(durations), options.layerwise)
 
 
 def _in_frames(steps: Bools, options: Options, ends: Bools) -> Bools:
@@ -199,7 +209,7 @@ def _spread(layers: Sequence[Layer], steps: Bools, options: Options) -> list[Lay
     step_of_frame, device, result = steps.cumsum() - steps, layers[0].codes.device, []
     for layer, ends in zip(layers, _in_frames(steps, options, np.stack([each.ends for each in layers])), strict=True):
         segments = torch.from_numpy((layer.ends.cumsum() - layer.ends)[step_of_frame[ends]])
-        result.append(Layer(layer.codes[segments.to(device, non_blocking=True)], to_durations(ends, device), ends))
+        result.append(Layer(layer.codes[to_device(segments, device)], to_durations(ends, device), ends))
     return result
 
 

@@ -4,12 +4,13 @@ import numpy as np
 import torch
 from torch.nn import functional as F
 
+from ..utils.devices import to_device
 from .plan import Bools
 
 
 def to_durations(ends: Bools, device: torch.device) -> torch.Tensor:
     """`(frames,)` segment ends to `(segments,)` durations in frames."""
-    return torch.from_numpy(np.diff(np.flatnonzero(ends), prepend=-1)).to(device, non_blocking=True)
+    return to_device(torch.from_numpy(np.diff(np.flatnonzero(ends), prepend=-1)), device)
 
 
 def pool(frames: torch.Tensor, durations: torch.Tensor) -> torch.Tensor:

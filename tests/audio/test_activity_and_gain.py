@@ -2,63 +2,124 @@
 
 import numpy as np
 import pytest
+import soxr
 import torch
 
 from lace_hf.audio.activity import ActivityDetector
-from lace_hf.audio.gain import Normalizer, envelope
+from lace_hf.audio.gain import Normalizer, emphasize_faint, envelope
+from tests.helpers.scenes import BACKGROUNDS, background
 from tests.helpers.signals import decibels, noise, speech
 
 RATE, HOP, FRAME_RATE = 24_000, 1920, 12.5
 SENTENCE = speech(4 * RATE)
 
 
-def activity(audio):
-    return ActivityDetector(FRAME_RATE, HOP)(audio)
+def importance(audio, chunk_frames=None):
+    detect = ActivityDetector(RATE, HOP)
+    return np.concatenate([detect(chunk).importance for chunk in audio.split(HOP * (chunk_frames or len(audio)))])
 
 
 def normalized(audio, chunk_frames=None):
-    detect, normalize = ActivityDetector(FRAME_RATE, HOP), Normalizer(FRAME_RATE, HOP, chunk_frames is not None)
+    normalize = Normalizer(FRAME_RATE, HOP, chunk_frames is not None)
     chunks = audio.split(HOP * chunk_frames) if chunk_frames else [audio]
-    return map(torch.cat, zip(*(normalize(chunk, detect(chunk)) for chunk in chunks), strict=True))
+    return map(torch.cat, zip(*map(normalize, chunks), strict=True))
 
 
+def tone(hertz, seconds, level, rate=RATE):
+    return 10 ** (level / 20) * 2**0.5 * torch.sin(2 * torch.pi * hertz * torch.arange(seconds * rate) / rate)
+
+
+whole_and_streamed = pytest.mark.parametrize("chunk_frames", [None, 4, 1])
+
+
+@whole_and_streamed
 @pytest.mark.parametrize(("gain", "noise_db"), [(1, -60), (1, -45), (0.01, -85), (1, -np.inf)])
-def test_a_pause_is_found_at_any_level_and_noise(gain, noise_db):
-    audio = gain * torch.cat([SENTENCE, torch.zeros(8 * RATE), SENTENCE]) + noise(16 * RATE, noise_db)
-    importance = activity(audio).importance
-    assert importance[55:145].max() < 0.1
-    assert min(importance[:50].mean(), importance[150:].mean()) > 0.7
+def test_a_pause_is_found_at_any_level_and_noise(gain, noise_db, chunk_frames):
+    audio = gain * torch.cat([SENTENCE, torch.zeros(12 * RATE), SENTENCE]) + noise(20 * RATE, noise_db)
+    found = importance(audio, chunk_frames)
+    # A stream cannot know at its start that the noise will last.
+    assert found[110 if chunk_frames else 56 : 195].max() < 0.1
+    assert min(found[:50].mean(), found[200:].mean()) > 0.9
 
 
-def test_a_talker_who_is_20_db_softer_is_no_pause():
-    audio = torch.cat([SENTENCE, 0.1 * SENTENCE]) + noise(8 * RATE, -75)
-    loud, soft = activity(audio).importance.reshape(2, -1)
-    assert soft.mean() > 0.9 * loud.mean() > 0.7
+def test_a_talker_who_is_35_db_softer_is_no_pause():
+    audio = torch.cat([SENTENCE, 0.018 * SENTENCE]) + noise(8 * RATE, -90)
+    loud, soft = importance(audio).reshape(2, -1)
+    assert soft.mean() > 0.95 * loud.mean() > 0.85
 
 
-def test_far_under_the_speech_a_voice_counts_and_a_breath_does_not():
-    breath = torch.cat([torch.zeros(RATE), noise(RATE, -62), torch.zeros(2 * RATE)])
-    audio = torch.cat([SENTENCE, breath, 0.01 * SENTENCE]) + noise(12 * RATE, -100)
-    importance = ActivityDetector(FRAME_RATE, HOP, keeps_background=False)(audio).importance
-    assert importance[56:90].max() == 0
-    assert importance[100:].mean() > 0.7
+def test_a_sound_with_no_voice_counts_unless_it_is_too_far_under_the_speech():
+    def burst(level):
+        return importance(torch.cat([SENTENCE, torch.zeros(2 * RATE), noise(RATE, level), torch.zeros(RATE)]))[76:87]
+
+    assert burst(-55).min() == 1
+    assert burst(-75).max() == 0
 
 
-@pytest.mark.parametrize("before", [SENTENCE, torch.zeros(4 * RATE)], ids=["after a loud talker", "alone"])
-def test_a_quiet_voice_just_over_the_noise_is_speech(before):
-    quiet = 0.02 * SENTENCE[: 2 * RATE]
-    audio = torch.cat([before, torch.zeros(2 * RATE), quiet, torch.zeros(2 * RATE)])
-    audio += noise(len(audio), decibels(quiet) - 6)
-    found = ActivityDetector(FRAME_RATE, HOP, keeps_background=False)(audio)
-    assert found.importance[75:100].mean() > 0.9
-    assert found.is_speech[75:100].mean() > 0.4
-    assert found.importance[57:65].max() == 0
+def test_a_click_counts_but_not_the_noise_around_it():
+    audio = torch.cat([SENTENCE, torch.zeros(12 * RATE)]) + noise(16 * RATE, -70)
+    audio[150 * HOP + 100 :][:100] += noise(100, -35)
+    found = ActivityDetector(RATE, HOP)(audio)
+    assert np.flatnonzero(found.importance[70:190]).tolist() == [80]
+    assert emphasize_faint(found, None)[150] == 1
 
 
-def test_steady_sound_counts_only_if_it_is_loud():
-    tone = 0.01 * torch.sin(2 * torch.pi * 440 * torch.arange(8 * RATE) / RATE)
-    assert activity(tone).importance.min() == activity(noise(8 * RATE, -25)).importance.min() == 1
-    assert activity(noise(8 * RATE, -55)).importance.max() == activity(torch.zeros(8 * RATE)).importance.max() == 0
+def test_a_faint_word_weighs_more_by_what_the_gain_leaves_it_lacking():
+    found = ActivityDetector(RATE, HOP)(torch.cat([SENTENCE, torch.zeros(RATE), 0.03 * SENTENCE]))
+    without_gain, with_gain = (emphasize_faint(found, scales) for scales in (None, torch.full((113,), 0.03)))
+    assert np.median(without_gain[:50]) == np.median(with_gain[63:]) == 1
+    assert np.median(without_gain[63:]) > 5
+
+
+def test_a_slammed_door_does_not_hide_a_quiet_talker():
+    audio = torch.cat([noise(RATE, -6), torch.zeros(RATE), 0.02 * SENTENCE])
+    assert importance(audio)[25:].mean() > 0.85
+
+
+def test_a_word_under_the_threshold_of_hearing_counts_only_if_all_speech_is_as_quiet():
+    faint = SENTENCE * 10 ** ((-90 - decibels(SENTENCE)) / 20)
+    assert importance(faint).mean() > 0.85
+    assert importance(torch.cat([150 * faint, torch.zeros(RATE), faint]))[63:].max() == 0
+
+
+@whole_and_streamed
+def test_the_weak_sounds_of_speech_that_is_as_loud_as_the_noise_count(chunk_frames):
+    quiet = 0.1 * SENTENCE
+    audio = torch.cat([torch.zeros(12 * RATE), quiet, torch.zeros(2 * RATE)]) + noise(18 * RATE, decibels(quiet))
+    found = importance(audio, chunk_frames)
+    assert found[150:200].mean() > 0.95
+    assert found[115:137].max() == found[213:].max() == 0
+
+
+@whole_and_streamed
+@pytest.mark.parametrize("wait", [0, 10], ids=["at the start", "later"])
+def test_a_held_note_counts_to_its_end(wait, chunk_frames):
+    audio = torch.cat([torch.zeros(wait * RATE), tone(440, 7, -55), torch.zeros(4 * RATE)])
+    found = importance(audio + noise(len(audio), -65), chunk_frames)
+    assert found[round(wait * FRAME_RATE) :][:87].min() == 1
+    assert found[-30:].max() == 0
+
+
+@pytest.mark.parametrize("kind", BACKGROUNDS)
+@pytest.mark.parametrize("level", [-20, -70])
+def test_a_steady_background_is_a_pause_at_any_level(kind, level):
+    audio = background(kind, 60 * RATE, level, np.random.default_rng(0))
+    assert importance(torch.from_numpy(audio)).mean() < 0.05
+
+
+@pytest.mark.parametrize(("rate", "hop"), [(8000, 160), (16_000, 320), (22_050, 256), (44_100, 512), (48_000, 3840)])
+def test_the_same_moments_count_at_any_sampling_rate(rate, hop):
+    audio = torch.cat([torch.zeros(9 * RATE), 0.05 * SENTENCE, torch.zeros(3 * RATE)]) + noise(16 * RATE, -55)
+    resampled = torch.from_numpy(soxr.resample(audio.numpy(), RATE, rate))
+    seconds = np.flatnonzero(ActivityDetector(rate, hop)(resampled).importance == 1) * hop / rate
+    seconds = seconds[(seconds > 1) & (seconds < 15)]
+    assert (seconds.min(), seconds.max()) == pytest.approx((8.8, 13.25), abs=0.15)
+    assert len(seconds) * hop / rate > 4.2
+
+
+def test_a_tone_above_the_band_of_speech_counts():
+    audio = torch.cat([torch.zeros(48_000 * 9), tone(15_000, 1, -50, 48_000)]) + noise(480_000, -50)
+    assert ActivityDetector(48_000, 4800)(audio).importance[90:].min() == 1
 
 
 @pytest.mark.parametrize("chunk_frames", [None, 4])
@@ -85,14 +146,6 @@ def test_an_offset_that_wanders_is_not_amplified():
     output, scales = normalized(0.1 * SENTENCE + wind)
     assert scales.max() < 0.5
     assert output.view(-1, HOP).mean(1)[1:-1].abs().max() < 0.05
-
-
-def test_the_consonants_of_speech_that_is_all_near_the_noise_count():
-    quiet = 0.1 * SENTENCE
-    audio = torch.cat([quiet, torch.zeros(3 * RATE)]) + noise(7 * RATE, decibels(quiet) - 10)
-    importance = ActivityDetector(FRAME_RATE, HOP, keeps_background=False)(audio).importance
-    assert importance[:50].mean() > 0.95
-    assert importance[60:].max() == 0
 
 
 def test_a_dc_offset_is_removed_and_digital_silence_gets_none():

@@ -182,7 +182,8 @@ class TestKyutaisWeights:
             scores.append(pesq(16_000, *(resample(each, 24_000, 16_000) for each in (clip, audio)), "wb"))
             sizes.append(len(packed.getvalue()))
         assert 0.9 * sizes[2] < sizes[1] <= sizes[2]
-        assert sizes[0] < 1.01 * sizes[2]  # The clip has no pause, and each block of version 3 opens with a gain.
+        # The clip has no pause, each block of version 3 opens with a gain, and the trailer names the rule for pauses.
+        assert sizes[0] - len('"vbr_version":2,') < 1.01 * sizes[2]
         assert min(scores[:2]) > scores[2] > 1.8
 
     def test_streamed_at_80_ms_they_give_the_codes_and_the_audio_of_the_whole(self, mimi):

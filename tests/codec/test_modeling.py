@@ -53,6 +53,18 @@ def test_aligned_tokens_decode_to_the_same_audio(codec):
     assert torch.equal(codec.decode(**aligned).audio_values, codec.decode(**tokens).audio_values)
 
 
+def test_tokens_have_their_options_or_none(tiny):
+    tokens = tiny.encode(speech()[None, None], max_duration=6, anchor_layer=2)
+    aligned = lace_hf.union_align(tokens).to("cpu")
+    assert (aligned.options, aligned.options.max_duration) == (tokens.options, 6)
+    assert "options" not in aligned
+    # Aligned layers share one row of durations, whatever the options were.
+    assert tiny.bitrate(aligned) == tiny.bitrate(lace_hf.LaceTokens(**aligned))
+    plain = lace_hf.from_codes(tokens.audio_codes)
+    from_ids = lace_hf.unflatten_tokens(lace_hf.flatten_tokens(tokens, 32)[0], 32, 4)
+    assert plain.options is lace_hf.union_align(plain).options is from_ids.options is None
+
+
 def test_eval_forward_is_encode_then_decode(codec):
     inputs = batch_of(speech(), speech(5000))
     output, tokens = codec(**inputs, num_quantizers=3), codec.encode(**inputs, num_quantizers=3)

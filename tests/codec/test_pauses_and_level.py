@@ -59,7 +59,7 @@ def test_when_they_are_on(mimi, tiny):
 @pytest.mark.parametrize("level", [-60, -torch.inf], ids=["room noise", "digital silence"])
 @pytest.mark.parametrize("around", [SENTENCE, SENTENCE[:0]], ids=["between sentences", "alone"])
 def test_a_pause_costs_under_a_fifth_of_the_cap_in_segments_and_steps(mini, level, around):
-    audio = torch.cat([around, noise(8 * RATE, level), around])[None, None]
+    audio = torch.cat([around, noise(9 * RATE, level), around])[None, None]
     capped, variable = (mini.encode(audio, bandwidth=4, vbr=vbr) for vbr in (False, True))
     pause = len(around) // 320 + 40, len(around) // 320 + 560
     assert starts_in(variable, *pause) < starts_in(capped, *pause) / 5
