@@ -156,26 +156,26 @@ class ActivityDetector:
 def _activity(events: Floats, backgrounds: Floats, speech: float, spectra: Callable[[float], int]) -> Activity:
     """That of each spectrum, given the levels of what stands out in it, of its background and of the speech."""
     word, phrase = spectra(_WORD_SECONDS), spectra(_PHRASE_SECONDS)
-    word_peaks = nearby(np.maximum, events, word, word)
-    phrase_peaks = nearby(np.maximum, events, phrase, phrase)
+    # A click is no word, and so no sign of weak sounds around it.
+    lasting = nearby(np.minimum, events, spectra(_CLICK_SECONDS), 0)
+    word_peaks = nearby(np.maximum, lasting, word, word)
+    phrase_peaks = nearby(np.maximum, lasting, phrase, phrase)
 
-    faintest = np.maximum(speech, backgrounds) - _DYNAMIC_RANGE
-    faintest_word = np.maximum(faintest, min(_INAUDIBLE, speech - _NEAR_SPEECH))
-    # A faint phrase that can be heard keeps its weak sounds too.
-    faintest_sound = np.minimum(faintest, phrase_peaks - _WORD_RANGE - _RAMP).clip(min=SILENCE)
-    heard = np.minimum(_ramp(word_peaks - faintest_word), _ramp(events - faintest_sound))
-    # A click is kept, but unlike a vowel it is no sign of weak sounds around it.
-    held_levels = nearby(np.minimum, events, spectra(_CLICK_SECONDS), 0)
-    vowels = heard * (held_levels > word_peaks - _RAMP)
+    too_far = np.maximum(speech, backgrounds) - _DYNAMIC_RANGE
+    faintest = np.maximum(too_far, min(_INAUDIBLE, speech - _NEAR_SPEECH))
+    # A word that can be heard keeps its weak sounds too, however faint its phrase is.
+    weakest = np.minimum(too_far, phrase_peaks - _WORD_RANGE - _RAMP).clip(min=SILENCE)
+    in_word = np.minimum(_ramp(word_peaks - faintest), _ramp(events - weakest))
+    heard = np.maximum(in_word, _ramp(events - faintest))
 
-    hidden_sounds = nearby(np.maximum, vowels * (word_peaks < backgrounds + _WORD_RANGE), word, word)
-    hidden_words = nearby(np.maximum, vowels * (phrase_peaks < backgrounds + _PHRASE_RANGE), phrase, phrase)
-    # A hidden word is no louder than what hides it.
-    hidden_words *= _ramp(backgrounds - faintest_word)
     onsets = nearby(np.maximum, heard, 0, spectra(_ONSET_SECONDS))
+    hidden_sounds = nearby(np.maximum, in_word * (word_peaks < backgrounds + _WORD_RANGE), word, word)
+    hidden_words = nearby(np.maximum, in_word * (phrase_peaks < backgrounds + _PHRASE_RANGE), phrase, phrase)
+    hidden_sounds = np.minimum(hidden_sounds, _ramp(word_peaks - faintest))
+    # A hidden word is no louder than what hides it.
+    hidden_words *= _ramp(backgrounds - faintest)
     importance = np.maximum.reduce([onsets, hidden_sounds, hidden_words])
-    is_word = nearby(np.maximum, vowels, word, word) == 1
-    return Activity(importance, np.where(is_word, word_peaks, np.inf), backgrounds)
+    return Activity(importance, np.where(word_peaks > faintest + _RAMP, word_peaks, np.inf), backgrounds)
 
 
 def _ramp(levels_over_limit: Floats) -> Floats:

@@ -12,10 +12,16 @@ _STEP_DB = 10 * np.log10(2)
 # In dB under full scale: the level that suits Mimi, the lowest that it still codes as well, and an overload.
 _BEST, _ORDINARY, _TOO_LOUD = -17.0, -30.0, -6.0
 _LEVEL_SECONDS = 0.8
-# The gain follows only what is surely speech. That is this far over the least power within this time, and louder than
-# a breath or the hiss that a noise gate lets through.
+# The gain follows only what is surely a talker, since ids have no scales, and would give typing back as loud as speech.
+# That is voiced, and this far over the least power within this time.
 _OVER_FLOOR, _FLOOR_SECONDS = 12.0, 2.5
-_FAINTEST_SPEECH = -70.0
+# Under this level, a voice is more likely a neighbour's that leaks in, and must stand out twice as far.
+_CROSSTALK = -70.0
+# A stretch of this length is voiced if this band of it repeats this well at one of these pitches.
+_STRETCH_SECONDS = 0.08
+_VOICE_BAND_HZ = (75.0, 2000.0)
+_PERIODICITY = 0.5
+_PITCHES_HZ = (70.0, 400.0)
 # Power is measured in parts of a frame that are too short to hold rumble.
 _PARTS_PER_SECOND = 150
 # Mimi's latents show little of a word that peaks under this level, or less than this far over the background. So such
@@ -52,7 +58,7 @@ class Normalizer:
         """The next `(samples,)` at their best level, and the `(frames,)` scales that undo that."""
         levels = frame_levels(audio, self.frame_rate, self.hop_length)
         self._recent = np.append(self._recent[-self._frames(_FLOOR_SECONDS) :], levels)
-        is_speech = self._find_speech(levels)
+        is_speech = self._find_speech(audio, levels)
         gains = self._best_path(self._mismatch(levels, is_speech), is_speech)
         before, self.gain = self.gain, int(gains[-1])
         scales = to_scales(torch.from_numpy(gains)).to(audio.device)
@@ -65,11 +71,12 @@ class Normalizer:
     def _frames(self, seconds: float) -> int:
         return max(round(seconds * self.frame_rate), 1)
 
-    def _find_speech(self, levels: Floats) -> np.ndarray:
+    def _find_speech(self, audio: torch.Tensor, levels: Floats) -> np.ndarray:
         """Which frames of these `(frames,)` levels guide the gain. Speech that is missed only keeps the gain it has."""
         reach = self._frames(_FLOOR_SECONDS)
         floors = nearby(np.minimum, self._recent, reach, reach)[-len(levels) :]
-        return levels > np.maximum(floors + _OVER_FLOOR, _FAINTEST_SPEECH)
+        is_clear = levels > floors + _OVER_FLOOR * np.where(levels > _CROSSTALK, 1, 2)
+        return is_clear & _is_voiced(audio, self.frame_rate * self.hop_length, self.hop_length)
 
     def _mismatch(self, levels: Floats, is_speech: np.ndarray) -> Floats:
         """`(frames, gains)`: how badly each gain suits each frame. All gains suit a pause."""
@@ -125,11 +132,27 @@ class Normalizer:
 
 def frame_levels(audio: torch.Tensor, frame_rate: float, hop_length: int) -> Floats:
     """The `(frames,)` levels of `(samples,)`, in dB under full scale, without DC and rumble."""
-    samples = audio.float().numpy(force=True)
-    frames = np.pad(samples, (0, -len(samples) % hop_length), "reflect").reshape(-1, hop_length)
+    frames = _in_rows(audio, hop_length)
     count = max(round(_PARTS_PER_SECOND / frame_rate), 1)
     parts = frames[:, hop_length % count :].reshape(len(frames), count, -1)
     return decibels(parts.var(2).mean(1, dtype=np.float64))
+
+
+def _is_voiced(audio: torch.Tensor, sampling_rate: float, hop_length: int) -> np.ndarray:
+    """For each frame of `(samples,)`, by the autocorrelation of the stretch in which it starts."""
+    length = round(_STRETCH_SECONDS * sampling_rate)
+    powers = np.abs(np.fft.rfft(_in_rows(audio, length), 2 * length)) ** 2
+    hertz = np.fft.rfftfreq(2 * length, 1 / sampling_rate)
+    correlations = np.fft.irfft(powers * (hertz == hertz.clip(*_VOICE_BAND_HZ)))
+    longest, shortest = (round(sampling_rate / pitch) for pitch in _PITCHES_HZ)
+    is_voiced = correlations[:, shortest:longest].max(1) > _PERIODICITY * correlations[:, 0]
+    return is_voiced[np.arange(0, len(audio), hop_length) // length]
+
+
+def _in_rows(audio: torch.Tensor, length: int) -> np.ndarray:
+    """The last row is filled by reflection, so that it has the level of its own samples."""
+    samples = audio.float().numpy(force=True)
+    return np.pad(samples, (0, -len(samples) % length), "reflect").reshape(-1, length)
 
 
 def emphasize_faint(activity: Activity, scales: torch.Tensor | None) -> Floats:

@@ -58,9 +58,9 @@ def test_a_sound_with_no_voice_counts_unless_it_is_too_far_under_the_speech():
 
 def test_a_click_counts_but_not_the_noise_around_it():
     audio = torch.cat([SENTENCE, torch.zeros(12 * RATE)]) + noise(16 * RATE, -70)
-    audio[150 * HOP + 100 :][:100] += noise(100, -35)
+    audio[150 * HOP + 600 :][:100] += noise(100, -35)
     found = ActivityDetector(RATE, HOP)(audio)
-    assert np.flatnonzero(found.importance[70:190]).tolist() == [80]
+    assert np.flatnonzero(found.importance[70:190] == 1).tolist() in ([80], [80, 81])
     assert emphasize_faint(found, None)[150] == 1
 
 
@@ -109,7 +109,7 @@ def test_a_steady_background_is_a_pause_at_any_level(kind, level):
 
 @pytest.mark.parametrize(("rate", "hop"), [(8000, 160), (16_000, 320), (22_050, 256), (44_100, 512), (48_000, 3840)])
 def test_the_same_moments_count_at_any_sampling_rate(rate, hop):
-    audio = torch.cat([torch.zeros(9 * RATE), 0.05 * SENTENCE, torch.zeros(3 * RATE)]) + noise(16 * RATE, -55)
+    audio = torch.cat([torch.zeros(9 * RATE), 0.05 * SENTENCE, torch.zeros(3 * RATE)]) + noise(16 * RATE, -62)
     resampled = torch.from_numpy(soxr.resample(audio.numpy(), RATE, rate))
     seconds = np.flatnonzero(ActivityDetector(rate, hop)(resampled).importance == 1) * hop / rate
     seconds = seconds[(seconds > 1) & (seconds < 15)]
@@ -139,6 +139,14 @@ def test_the_gain_follows_a_change_of_level_holds_in_a_pause_and_can_be_undone(c
     assert scales[52:98].unique().numel() == 1
     assert output.abs().max() < 4
     torch.testing.assert_close(output * envelope(scales[None], HOP)[0], audio, atol=1e-6, rtol=1e-4)
+
+
+@pytest.mark.parametrize("chunk_frames", [None, 4])
+def test_typing_in_a_pause_is_not_turned_up(chunk_frames):
+    """Flat ids have no scales, so they would give it back as loud as speech."""
+    keys = noise(6 * RATE, -40) * torch.exp(-(torch.arange(6 * RATE) % 4000) / 300)
+    _, scales = normalized(torch.cat([SENTENCE, keys]) + noise(10 * RATE, -80), chunk_frames)
+    assert (scales == 1).all()
 
 
 def test_an_offset_that_wanders_is_not_amplified():

@@ -133,8 +133,8 @@ def test_decode_undoes_the_gain_of_each_item(mimi, batched):
 
 
 def test_no_step_holds_frames_of_two_gains(mimi):
-    audio = torch.cat([0.003 * SENTENCE[:RATE], torch.zeros(RATE), 0.003 * SENTENCE[RATE:]]) + noise(4 * RATE, -100)
-    audio[36_000:36_048] = 0.9
+    audio = torch.cat([0.003 * SENTENCE, torch.zeros(RATE), 0.003 * SENTENCE]) + noise(7 * RATE, -100)
+    audio[84_000:84_048] = 0.9
     tokens = mimi.encode(audio[None, None])
     changes = (tokens.audio_scales[0].diff().nonzero()[:, 0] + 1).tolist()
     assert len(changes) >= 2
