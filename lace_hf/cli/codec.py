@@ -230,6 +230,8 @@ def _recorded_codec(outputs: Iterable[Path]) -> "LaceCodecModel | None":
 
 
 def _summary(facts: dict[str, Any]) -> str:
+    from ..files.describing import known_fault
+
     channels = {1: "mono", 2: "stereo"}.get(facts["channels"], facts["layout"] or f"{facts['channels']} channels")
     samples = f"{facts['num_samples']} " + (
         "float samples" if facts["depth"] == "float" else f"{facts['depth']}-bit samples"
@@ -248,6 +250,8 @@ def _summary(facts: dict[str, Any]) -> str:
         *[("streams", f"{facts['streams']:.2f} of {facts['channels']} were needed")] * (facts["channels"] > 1),
         *(("tag", f"{name}: {value}") for name, value in facts["tags"].items()),
     ]
+    if fault := known_fault(facts["settings"]):
+        rows.append(("warning", f"This file {fault}."))
     return "\n".join(f"{name:<12}{printable(value)}" for name, value in rows)
 
 

@@ -105,7 +105,7 @@ def union_align(tokens: Tokens) -> Tokens:
     items = [align(*item) for item in zip(tokens.audio_codes, tokens.durations, strict=True)]
     codes, durations = (stack_padded(list(rows)) for rows in zip(*items, strict=True))
     aligned = replace(tokens, audio_codes=codes, durations=durations)
-    if isinstance(aligned, LaceTokens):
+    if isinstance(tokens, LaceTokens) and isinstance(aligned, LaceTokens):
         aligned.options = tokens.options
         aligned.is_aligned = True
     return aligned

@@ -9,7 +9,7 @@ from ..codec.modeling_lace_codec import LaceCodecModel
 from ..format import Header, LaceReader
 from ..quantization.options import Options
 from ..utils.streams import hash_file, open_input
-from .describing import describe_file
+from .describing import describe_file, known_fault
 from .encoding import settings_for
 from .marks import State, read_mark
 from .timeline import Request
@@ -44,8 +44,8 @@ def why_encode_again(
     if facts["source_hash"] != hash_file(source):
         return "was made from other audio"
     settings = facts["settings"]
-    if settings.get("vbr") and "vbr_version" not in settings:
-        return "may lack quiet sound, which `vbr` could take for a pause in lace-hf 0.3"
+    if fault := known_fault(settings):
+        return fault
     if not keep_location and facts["tags"] != without_location(facts["tags"]):
         return _HAS_LOCATION
     expected = settings_for(codec, options, track, keep_location)

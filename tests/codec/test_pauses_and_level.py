@@ -9,6 +9,7 @@ import torch
 import lace_hf
 from lace_hf.cli.main import run
 from lace_hf.data.token_sets import read_tokens
+from tests.helpers import ROOT
 from tests.helpers.signals import decibels, noise, speech
 from tests.helpers.tiny_models import tiny_codec
 
@@ -80,7 +81,15 @@ def test_lace_info_names_the_variable_bitrate(mimi, tmp_path, capsys):
     for options, is_named in [({}, True), ({"vbr": False}, False)]:
         (tmp_path / "a.lace").write_bytes(packed(SENTENCE, mimi, **options))
         run(["info", str(tmp_path / "a.lace")])
-        assert ("variable bitrate, with gain" in capsys.readouterr().out) == is_named
+        printed = capsys.readouterr().out
+        assert ("variable bitrate, with gain" in printed) == is_named
+        assert "warning" not in printed
+
+
+@pytest.mark.parametrize(("release", "is_suspect"), [("0.2", False), ("0.3", True)])
+def test_lace_info_warns_of_a_file_that_may_lack_quiet_sound(release, is_suspect, capsys):
+    run(["info", str(ROOT / "tests/fixtures/folders" / release / "default/clip.lace")])
+    assert ("may lack quiet sound" in capsys.readouterr().out) == is_suspect
 
 
 def test_every_backbone_spends_less_on_a_pause(codec):

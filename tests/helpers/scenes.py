@@ -52,7 +52,7 @@ def silence(seconds: float) -> Signal:
 
 def sines(hertz: ArrayLike, seconds: float) -> Signal:
     time = np.arange(round(seconds * RATE)) / RATE
-    return np.sin(2 * np.pi * np.outer(hertz, time)).sum(0)
+    return np.sin(2 * np.pi * np.outer(np.asarray(hertz), time)).sum(0)
 
 
 def background(kind: str, length: int, level: float, random: Generator) -> Signal:
