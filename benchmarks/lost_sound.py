@@ -91,7 +91,10 @@ def recordings(arguments: argparse.Namespace) -> Iterator[list[str]]:
     rows = []
     for clip, shift in tqdm(list(itertools.product(clips, shifts)), unit="clip"):
         decoded = (round_trip(codec, np.pad(clip.audio, (shift, 0)), vbr, None)[shift:] for vbr in (False, True))
-        rows.append([[score(Pair(audio, clip.audio, RATE, clip.text)) for score in scorers] for audio in decoded])
+        try:
+            rows.append([[score(Pair(audio, clip.audio, RATE, clip.text)) for score in scorers] for audio in decoded])
+        except ValueError as error:
+            tqdm.write(f"{clip.id} is left out: {error}")
     scores = np.array(rows)  # (clips, without and with vbr, metrics, total and weight)
 
     picks = np.random.default_rng(arguments.seed).integers(len(scores), size=(1000, len(scores)))
