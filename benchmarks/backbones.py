@@ -13,9 +13,9 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModel, DacConfig, DacModel, EncodecConfig, EncodecModel, MimiConfig, MimiModel
 
 import lace_hf
-from lace_hf.audio import read_mono
+from lace_hf.audio.reader import read_mono
 from lace_hf.hub.bundled import DEMO_CLIP
-from lace_hf.utils.markdown import markdown_table
+from lace_hf.utils import markdown_table
 
 from .memory import in_new_processes, peak_megabytes
 from .timing import hardware, race

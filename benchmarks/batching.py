@@ -10,13 +10,14 @@ from typing import Any
 import torch
 
 from lace_hf import LaceCodecModel, load_codec, tokenize_corpus
-from lace_hf.audio import Samples, read_mono
-from lace_hf.cli.options import add_device, add_model
-from lace_hf.data.batching import encode_batch
+from lace_hf.audio.reader import read_mono
+from lace_hf.audio.samples import Samples
+from lace_hf.cli.flags import add_device, add_model
+from lace_hf.data.batches import encode_batch
 from lace_hf.data.speech import load_speech
 from lace_hf.data.token_sets import read_tokens
-from lace_hf.segmentation.durations import expand
-from lace_hf.utils.markdown import markdown_table
+from lace_hf.quantization.segments import expand
+from lace_hf.utils import markdown_table
 from tests.helpers.waits import AsOnGPU
 
 from .timing import hardware, race

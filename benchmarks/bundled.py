@@ -6,9 +6,9 @@ from pathlib import Path
 
 import lace_hf
 from lace_hf.evaluation.corpus import Corpus
+from lace_hf.evaluation.metrics import MetricModels
 from lace_hf.evaluation.report import SEQUENCE_COSTS, results_table
 from lace_hf.evaluation.runner import Evaluator
-from lace_hf.evaluation.scorers import MetricModels
 from lace_hf.evaluation.systems import Codec, Opus, Original, System
 
 RATE = 24_000

@@ -14,8 +14,8 @@ import torch
 
 from lace_hf.cli.main import run
 from lace_hf.evaluation.corpus import Clip, Corpus
-from lace_hf.evaluation.scorers import MetricModels, Pair, WordErrors
-from lace_hf.utils.markdown import markdown_table
+from lace_hf.evaluation.metrics import MetricModels, Pair, WordErrors
+from lace_hf.utils import markdown_table
 
 from .timing import hardware
 

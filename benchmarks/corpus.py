@@ -14,7 +14,7 @@ import datasets
 from lace_hf.cli.main import run
 from lace_hf.data.speech import load_speech
 from lace_hf.data.token_sets import read_tokens
-from lace_hf.utils.markdown import markdown_table
+from lace_hf.utils import markdown_table
 
 from .memory import in_new_processes, peak_megabytes, write_minutes
 from .timing import hardware

@@ -56,7 +56,7 @@ def _row(model: str, clips: list[np.ndarray], checkouts: list[Executor], rounds:
 
 def compare(data: str, against: Path, model: str, limit: int | None, seconds: list[float], rounds: int) -> str:
     from lace_hf.evaluation.corpus import Corpus
-    from lace_hf.utils.markdown import markdown_table
+    from lace_hf.utils import markdown_table
 
     rate = _codec(model).config.sampling_rate
     clips = [clip.audio for clip in Corpus(data, limit=limit).clips(rate)]

@@ -14,15 +14,14 @@ import torch
 from tqdm.auto import tqdm
 
 import lace_hf
-from lace_hf.audio import read_mono
+from lace_hf.audio.reader import read_mono
+from lace_hf.devices import open_graph
 from lace_hf.evaluation.corpus import Corpus
-from lace_hf.evaluation.scorers.base import MetricModels, Pair
-from lace_hf.evaluation.scorers.fidelity import Pesq
-from lace_hf.evaluation.scorers.naturalness import DistillMos
-from lace_hf.export.decoder import DESCRIPTION_NAME, GRAPH_NAME, export_decoder
+from lace_hf.evaluation.metrics.base import MetricModels, Pair
+from lace_hf.evaluation.metrics.quality import DistillMos, Pesq
+from lace_hf.export.codec import DESCRIPTION_NAME, GRAPH_NAME, export_decoder
 from lace_hf.hub.bundled import DEMO_CLIP
-from lace_hf.utils.markdown import markdown_table
-from lace_hf.utils.onnx_runtime import open_graph
+from lace_hf.utils import markdown_table
 
 from .timing import hardware
 

@@ -16,7 +16,7 @@ from tqdm.auto import tqdm
 
 import lace_hf
 from lace_hf.export.models import export_model
-from lace_hf.utils.markdown import markdown_table
+from lace_hf.utils import markdown_table
 
 from .first_sound import TEXTS as SHORT_AND_LONG
 from .timing import hardware

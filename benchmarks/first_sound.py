@@ -6,7 +6,7 @@ from functools import partial
 
 import lace_hf
 from lace_hf.hub.bundled import DEFAULT_TTS
-from lace_hf.utils.markdown import markdown_table
+from lace_hf.utils import markdown_table
 
 from .timing import hardware, race
 

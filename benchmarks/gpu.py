@@ -11,9 +11,9 @@ from transformers import MimiModel
 
 import lace_hf
 from lace_hf.cli.main import run
-from lace_hf.data.batching import batches_by_length
+from lace_hf.data.batches import batches_by_length
 from lace_hf.evaluation.corpus import Corpus
-from lace_hf.segmentation.durations import stack_padded
+from lace_hf.quantization.segments import stack_padded
 
 from .timing import hardware, race
 

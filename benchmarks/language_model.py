@@ -16,10 +16,10 @@ from transformers import AutoModelForCausalLM, LlamaConfig, Trainer, TrainingArg
 
 import lace_hf
 from lace_hf.evaluation.corpus import Corpus
+from lace_hf.evaluation.metrics import MetricModels
 from lace_hf.evaluation.runner import Evaluator
-from lace_hf.evaluation.scorers import MetricModels
 from lace_hf.evaluation.systems import Codec
-from lace_hf.utils.markdown import markdown_table
+from lace_hf.utils import markdown_table
 
 from .timing import race
 

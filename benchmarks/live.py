@@ -13,13 +13,13 @@ import torch
 from transformers import MimiModel
 
 import lace_hf
-from lace_hf.audio import Samples
+from lace_hf.audio.samples import Samples
 from lace_hf.evaluation.corpus import Clip, Corpus
+from lace_hf.evaluation.metrics import MetricModels, Ratio
 from lace_hf.evaluation.report import results_table
 from lace_hf.evaluation.runner import Evaluator
-from lace_hf.evaluation.scorers import MetricModels, Ratio
 from lace_hf.evaluation.systems import Codec, SystemOutput
-from lace_hf.utils.markdown import markdown_table
+from lace_hf.utils import markdown_table
 
 from .backbones import speech
 from .timing import hardware

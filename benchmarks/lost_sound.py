@@ -13,9 +13,9 @@ from tqdm.auto import tqdm
 
 import lace_hf
 from lace_hf.evaluation.corpus import Corpus
-from lace_hf.evaluation.scorers import SCORERS, MetricModels, Pair
+from lace_hf.evaluation.metrics import SCORERS, MetricModels, Pair
 from lace_hf.quantization.bitrate import expected_bitrate
-from lace_hf.utils.markdown import markdown_table
+from lace_hf.utils import markdown_table
 from tests.helpers.scenes import BACKGROUNDS, MOST_STOI_LOSS, RATE, Scene, background, round_trip, scenes, sound_scores
 
 _WAYS = {"whole": None, "streamed": 0.32}

@@ -13,11 +13,11 @@ import torch
 from ai_edge_litert.interpreter import Interpreter
 
 import lace_hf
-from lace_hf.audio import Samples
+from lace_hf.audio.samples import Samples
 from lace_hf.evaluation.corpus import Clip, Corpus
+from lace_hf.evaluation.metrics import MetricModels, Ratio
 from lace_hf.evaluation.report import results_table
 from lace_hf.evaluation.runner import Evaluator
-from lace_hf.evaluation.scorers import MetricModels, Ratio
 from lace_hf.evaluation.systems import Opus, System, SystemOutput
 from lace_hf.quantization.bitrate import count_bits
 from lace_hf.quantization.options import Overrides

@@ -19,10 +19,12 @@ import numpy as np
 import torch
 
 import lace_hf
-from lace_hf.audio import AudioProperties, AudioWriter, read_mono
+from lace_hf.audio.reader import read_mono
+from lace_hf.audio.samples import AudioProperties
+from lace_hf.audio.writer import AudioWriter
 from lace_hf.hub.bundled import DEFAULT_CODEC, DEMO_CLIP
-from lace_hf.segmentation import SEGMENTERS
-from lace_hf.utils.markdown import markdown_table
+from lace_hf.quantization.lace import SEGMENTERS
+from lace_hf.utils import markdown_table
 
 from .timing import hardware
 

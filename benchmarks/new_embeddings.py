@@ -12,8 +12,8 @@ from transformers import AutoModelForCausalLM, PreTrainedModel, Trainer, Trainin
 
 from lace_hf import LaceLMProcessor
 from lace_hf.data.token_sets import read_tokens
-from lace_hf.lm.embeddings import add_embeddings, codeword_directions
-from lace_hf.utils.markdown import markdown_table
+from lace_hf.lm.vocabulary import add_embeddings, codeword_directions
+from lace_hf.utils import markdown_table
 
 
 def at_random(processor: LaceLMProcessor, model: PreTrainedModel) -> None:

@@ -15,16 +15,16 @@ import torch
 from tqdm.auto import tqdm
 
 import lace_hf
-from lace_hf.audio import read_mono
+from lace_hf.audio.reader import read_mono
 from lace_hf.data.speech import load_speech
-from lace_hf.evaluation.scorers import MetricModels, Pair, WordErrors
-from lace_hf.evaluation.scorers.naturalness import DistillMos
-from lace_hf.evaluation.scorers.speakers import VoiceSimilarity
-from lace_hf.training.loop.recipe import read_recipe
-from lace_hf.training.loop.trainer import train
+from lace_hf.evaluation.metrics import MetricModels, Pair, WordErrors
+from lace_hf.evaluation.metrics.quality import DistillMos
+from lace_hf.evaluation.metrics.speakers import VoiceSimilarity
+from lace_hf.training.recipe import read_recipe
+from lace_hf.training.trainer import train
 from lace_hf.training.tts.recipe import TTSRecipe
 from lace_hf.training.tts.task import TTSTask
-from lace_hf.utils.markdown import markdown_table
+from lace_hf.utils import markdown_table
 
 RATE = 24_000
 RECIPE = Path(__file__).parents[1] / "training/configs/finetune-tts.yaml"

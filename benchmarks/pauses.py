@@ -8,11 +8,11 @@ import numpy as np
 import torch
 
 import lace_hf
-from lace_hf.audio import Samples
+from lace_hf.audio.samples import Samples
 from lace_hf.evaluation.corpus import Clip, Corpus
-from lace_hf.evaluation.scorers import SCORERS, MetricModels, Pair
+from lace_hf.evaluation.metrics import SCORERS, MetricModels, Pair
 from lace_hf.evaluation.systems import Codec
-from lace_hf.utils.markdown import markdown_table
+from lace_hf.utils import markdown_table
 
 from .search import ThroughFile
 from .timing import hardware, race

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 import lace_hf
-from lace_hf.segmentation import Plan, segment_counts
-from lace_hf.segmentation.dp import cheapest_ends, pooling_costs
-from lace_hf.utils.markdown import markdown_table
+from lace_hf.quantization.dp import cheapest_ends, pooling_costs
+from lace_hf.quantization.segments import Plan, segment_counts
+from lace_hf.utils import markdown_table
 
 from .timing import hardware, race
 

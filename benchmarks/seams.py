@@ -7,10 +7,10 @@ import torch
 
 import lace_hf
 from lace_hf.evaluation.corpus import Corpus
-from lace_hf.evaluation.scorers import SCORERS, MetricModels, Pair
-from lace_hf.evaluation.waveforms import jumps
+from lace_hf.evaluation.metrics import SCORERS, MetricModels, Pair
 from lace_hf.hub.bundled import DEFAULT_CODEC
-from lace_hf.utils.markdown import markdown_table
+from lace_hf.utils import markdown_table
+from tests.helpers.tones import jumps
 
 # One pass has a limit on its length.
 STRETCH_SECONDS = 300

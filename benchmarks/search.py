@@ -10,11 +10,11 @@ import soundfile
 
 import lace_hf
 from lace_hf.evaluation.corpus import Clip, Corpus
+from lace_hf.evaluation.metrics import MetricModels, Ratio
 from lace_hf.evaluation.report import results_table
 from lace_hf.evaluation.runner import Evaluator
-from lace_hf.evaluation.scorers import MetricModels, Ratio
 from lace_hf.evaluation.systems import Codec, System, SystemOutput
-from lace_hf.format.bitpacking import bit_width
+from lace_hf.format.bits import bit_width
 
 
 @dataclass(frozen=True)

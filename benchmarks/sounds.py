@@ -6,8 +6,8 @@ import itertools
 import numpy as np
 
 import lace_hf
-from lace_hf.evaluation.tones import Sound, errors, sounds
-from lace_hf.utils.markdown import markdown_table
+from lace_hf.utils import markdown_table
+from tests.helpers.tones import Sound, errors, sounds
 
 
 def _row(codec: lace_hf.LaceCodecModel, kind: list[Sound], kbps: float, vbr: bool) -> list[str]:

@@ -7,10 +7,10 @@ import torch
 from tqdm.auto import tqdm
 
 from lace_hf.evaluation.corpus import Corpus
-from lace_hf.evaluation.scorers import MetricModels
-from lace_hf.evaluation.scorers.base import RATE
-from lace_hf.evaluation.scorers.speakers import SpeakerSimilarity, VoiceSimilarity
-from lace_hf.utils.markdown import markdown_table
+from lace_hf.evaluation.metrics import MetricModels
+from lace_hf.evaluation.metrics.base import RATE
+from lace_hf.evaluation.metrics.speakers import SpeakerSimilarity, VoiceSimilarity
+from lace_hf.utils import markdown_table
 
 METRICS = {"voice_similarity": VoiceSimilarity, "speaker_similarity": SpeakerSimilarity}
 

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 import lace_hf
 from lace_hf.evaluation.corpus import Corpus
-from lace_hf.utils.markdown import markdown_table
+from lace_hf.utils import markdown_table
 
 from .timing import hardware
 

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 
 import lace_hf
-from lace_hf.audio import read_mono
-from lace_hf.backbones.phase import rebuild_waveform
-from lace_hf.backbones.spectral import SpectralBackbone
+from lace_hf.audio.reader import read_mono
+from lace_hf.backbones.spectral.backbone import SpectralBackbone
+from lace_hf.backbones.spectral.phase import rebuild_waveform
 from lace_hf.hub.bundled import DEFAULT_CODEC, DEMO_CLIP
-from lace_hf.utils.markdown import markdown_table
+from lace_hf.utils import markdown_table
 
 from .timing import hardware, race
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import median
 
 from lace_hf.hub.bundled import DEMO_CLIP
-from lace_hf.utils.markdown import markdown_table
+from lace_hf.utils import markdown_table
 
 from .timing import hardware
 

@@ -9,11 +9,13 @@ import numpy as np
 from tqdm.auto import tqdm
 
 import lace_hf
-from lace_hf.audio import AudioProperties, AudioWriter, Samples, open_audio
+from lace_hf.audio.reader import open_audio
+from lace_hf.audio.samples import AudioProperties, Samples
+from lace_hf.audio.writer import AudioWriter
 from lace_hf.evaluation.corpus import Corpus
-from lace_hf.evaluation.scorers import SCORERS, MetricModels, Pair
+from lace_hf.evaluation.metrics import SCORERS, MetricModels, Pair
 from lace_hf.hub.bundled import DEFAULT_CODEC
-from lace_hf.utils.markdown import markdown_table
+from lace_hf.utils import markdown_table
 
 SECONDS = 6
 IMAGES: dict[str, Callable[[Samples, Samples, int], list[Samples]]] = {

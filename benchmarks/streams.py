@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 import lace_hf
-from lace_hf.cli.options import add_device
-from lace_hf.utils.markdown import markdown_table
+from lace_hf.cli.flags import add_device
+from lace_hf.utils import markdown_table
 
 from .backbones import speech
 from .timing import hardware, now

@@ -12,8 +12,8 @@ import torch
 from transformers import CompileConfig
 
 import lace_hf
-from lace_hf.tts.steps import Decoded
-from lace_hf.utils.markdown import markdown_table
+from lace_hf.tts.sequences import Decoded
+from lace_hf.utils import markdown_table
 
 from .timing import hardware, race
 

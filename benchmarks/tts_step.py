@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import CompileConfig
 
 import lace_hf
-from lace_hf.utils.markdown import markdown_table
+from lace_hf.utils import markdown_table
 
 TEXTS = [
     "Good morning to you all.",

@@ -5,10 +5,10 @@ import argparse
 import numpy as np
 
 import lace_hf
-from lace_hf.audio import read_mono
+from lace_hf.audio.reader import read_mono
 from lace_hf.data.speech import load_speech
-from lace_hf.evaluation.waveforms import pitch
-from lace_hf.utils.markdown import markdown_table
+from lace_hf.utils import markdown_table
+from tests.helpers.tones import pitch
 
 RATE = 24_000
 

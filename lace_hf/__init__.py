@@ -7,7 +7,7 @@ from importlib.util import find_spec as _find_spec
 
 import lazy_loader as _lazy_loader
 
-from .hub import registration as _registration
+from .hub import auto as _auto
 
 __version__ = "0.4.0"
 
@@ -16,13 +16,13 @@ _load, _, _names = _lazy_loader.attach_stub(__name__, __file__)
 _NEED_DATASETS = {"load_speech", "tokenize_corpus", "LaceTTSCollator"}
 __all__ = sorted(set(_names) - _NEED_DATASETS - {"backbones"})
 
-_registration.register_auto_classes()
+_auto.register_auto_classes()
 
 
 def __getattr__(name: str) -> object:
     if name not in _names:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    with _registration.IMPORT_LOCK:
+    with _auto.IMPORT_LOCK:
         return _load(name)
 
 

@@ -8,8 +8,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from .utils.errors import Terminated
-from .utils.interrupts import STOP_SIGNALS
+from .interrupts import STOP_SIGNALS
+from .utils import Terminated
 
 _PIPE_BYTES = 2**20
 

@@ -12,8 +12,8 @@ from transformers import CompileConfig
 import lace_hf
 from lace_hf.cli.main import run
 from lace_hf.data.token_sets import read_tokens
-from lace_hf.segmentation.durations import expand
-from lace_hf.tts import stepping
+from lace_hf.quantization.segments import expand
+from lace_hf.tts import step
 from tests.helpers.corpora import tokenize
 from tests.helpers.launching import curve, launch
 from tests.helpers.signals import speech
@@ -107,7 +107,7 @@ def test_the_bundled_voice_speaks(stream):
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 def test_a_tts_step_never_waits_for_the_gpu(any_tts, cache, monkeypatch):
-    steps, take_step = [], stepping.take_step
+    steps, take_step = [], step.take_step
 
     def strict(*inputs):
         torch.cuda.set_sync_debug_mode("error" if steps else "default")
@@ -117,14 +117,14 @@ def test_a_tts_step_never_waits_for_the_gpu(any_tts, cache, monkeypatch):
             torch.cuda.set_sync_debug_mode("default")
         return steps[-1]
 
-    monkeypatch.setattr(stepping, "take_step", strict)
+    monkeypatch.setattr(step, "take_step", strict)
     settings = {"guidance_scale": 2, "protect_timing": True, "cache_implementation": cache, "max_new_tokens": 6}
     copy.deepcopy(any_tts).to(GPU).generate(**collate([prompt(3, 2), prompt(18, 5)]), **settings)
     assert len(steps) > 3
 
 
 def test_the_compiled_tts_step_gives_the_eager_logits_while_its_cache_grows(tts, monkeypatch):
-    monkeypatch.setattr(stepping, "_LEAST_CAPACITY", 32)
+    monkeypatch.setattr(step, "_LEAST_CAPACITY", 32)
     model, inputs = biased(tts, end=-30).to(GPU), prompt(10, 2) | {"max_new_tokens": 30, "output_logits": True}
     eager, compiled = (
         model.generate(**inputs, seed=0, compile_config=config) for config in (None, CompileConfig(fullgraph=True))

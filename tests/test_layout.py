@@ -10,6 +10,25 @@ from tests.helpers import ROOT
 from tests.helpers.subprocesses import run_python
 
 FIXTURES = ROOT / "tests/fixtures"
+IMPORT_ORDER = [
+    "lace_hf.format",
+    "lace_hf.audio",
+    "lace_hf.quantization",
+    "lace_hf.hub",
+    "lace_hf.backbones",
+    "lace_hf.codec",
+    "lace_hf.files",
+    "lace_hf.data",
+    "lace_hf.lm",
+    "lace_hf.tts",
+    "lace_hf.export",
+    "lace_hf.training",
+    "lace_hf.evaluation",
+    "lace_hf.cli",
+    "training",
+    "hub_cards",
+    "benchmarks",
+]
 
 
 def modules(*tops):
@@ -43,29 +62,25 @@ def test_no_modules_import_each_other():
     assert len(list(graphlib.TopologicalSorter(IMPORTS).static_order())) > len(MODULES)
 
 
-def test_folders_import_only_those_below_them_in_the_manual():
-    page = (ROOT / "docs/reference/architecture.md").read_text(encoding="utf-8")
-    table = re.findall(r"^\| `([\w/]+)/` \|", page, re.MULTILINE)
-    order = [folder.replace("/", ".") for folder in table]
+def place(name):
+    """Where a module's folder stands in the order. The package's top-level modules come before all folders."""
+    folders = [index for index, folder in enumerate(IMPORT_ORDER) if f"{name}.".startswith(f"{folder}.")]
+    return folders[0] if folders else -1
 
-    def place(name):
-        return next((index for index, folder in enumerate(order) if f"{name}.".startswith(f"{folder}.")), None)
 
-    assert {name for name in SOURCE if place(name) is None} == {"lace_hf", "lace_hf.__main__"}
-    upward = [
-        (name, other)
-        for name, others in IMPORTS.items()
-        for other in others
-        if None not in (place(name), place(other)) and place(other) < place(name)
-    ]
-    assert upward == []
+def test_each_folder_imports_only_those_before_it():
+    packages = {name for name, path in SOURCE.items() if path.stem == "__init__"}
+    assert {name for name in packages if place(name) < 0} == {"lace_hf"}
+    entry_points = {"lace_hf", "lace_hf.__main__"}
+    imports = [(name, other) for name in SOURCE.keys() - entry_points for other in IMPORTS[name]]
+    assert [(name, other) for name, other in imports if place(other) > place(name)] == []
 
 
 def test_inference_imports_neither_training_nor_publishing():
     program = "import sys, lace_hf.cli.main; from lace_hf import *; print(*sys.modules)"
     loaded = run_python("-c", program).stdout.split()
     assert "lace_hf.codec.modeling_lace_codec" in loaded
-    assert [name for name in loaded if name.startswith(("lace_hf.training", "lace_hf.publishing"))] == []
+    assert [name for name in loaded if name.startswith(("lace_hf.training", "lace_hf.cli.publishing"))] == []
 
 
 def test_training_does_not_need_the_command_line_nor_the_format_a_model():
@@ -77,7 +92,7 @@ def test_training_does_not_need_the_command_line_nor_the_format_a_model():
 
 def test_quantization_does_not_import_the_file_format():
     found = {other for name in SOURCE if name.startswith("lace_hf.quantization") for other in IMPORTS[name]}
-    assert "lace_hf.segmentation" in found
+    assert "lace_hf.quantization.dp" in found
     assert [other for other in found if other.startswith("lace_hf.format")] == []
 
 

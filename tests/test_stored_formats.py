@@ -22,7 +22,8 @@ import lace_hf
 from lace_hf.cli.main import run
 from lace_hf.data.token_sets import read_tokens, tokenize_corpus
 from lace_hf.export.models import export_model
-from lace_hf.format import LaceReader, LaceWriter
+from lace_hf.format.reader import LaceReader
+from lace_hf.format.records import LaceWriter
 from lace_hf.tts.loading import load_model
 from tests.helpers import ROOT
 from tests.helpers.launching import train_here

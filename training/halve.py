@@ -14,11 +14,11 @@ from pathlib import Path
 import torch
 
 from lace_hf import LaceCodecModel, LaceTTSForCausalLM, load_codec
+from lace_hf.atomic import atomic_folder
 from lace_hf.codec.fingerprint import token_weights, weights_digest
 from lace_hf.hub.bundled import BUNDLED_CODECS
 from lace_hf.tts.loading import load_model
-from lace_hf.utils.atomic import atomic_folder
-from lace_hf.utils.errors import one_line_errors
+from lace_hf.utils import one_line_errors
 
 
 def convert_to_float16(source: str, target: str) -> None:

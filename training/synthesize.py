@@ -21,10 +21,11 @@ from huggingface_hub import hf_hub_download
 from tqdm.auto import tqdm
 
 from lace_hf import normalize_text
-from lace_hf.audio import AudioProperties, AudioWriter, Samples
-from lace_hf.hub.errors import hub_errors
-from lace_hf.utils.atomic import atomic_file, open_output
-from lace_hf.utils.errors import one_line_errors
+from lace_hf.atomic import atomic_file, open_output
+from lace_hf.audio.samples import AudioProperties, Samples
+from lace_hf.audio.writer import AudioWriter
+from lace_hf.hub.source import hub_errors
+from lace_hf.utils import one_line_errors
 
 REPOSITORY = "rhasspy/piper-voices"
 # Each was trained on public-domain recordings.

@@ -1,5 +1,6 @@
-"""Reading, writing and resampling audio, and taking the common part out of stereo."""
+"""Reading, writing and resampling audio."""
 
 import lazy_loader
 
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+# The commands list audio files before they import FFmpeg or NumPy.
+__getattr__, __dir__, __all__ = lazy_loader.attach(__name__, submod_attrs={"reader": ["read_mono"]})

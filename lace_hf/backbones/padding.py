@@ -7,8 +7,8 @@ import torch
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from ..segmentation.durations import stack_padded
-from ..utils.devices import to_device
+from ..devices import to_device
+from ..quantization.segments import stack_padded
 
 
 def run_padded(network: Callable[[torch.Tensor], torch.Tensor], items: Sequence[torch.Tensor]) -> list[torch.Tensor]:

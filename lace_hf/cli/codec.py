@@ -9,19 +9,28 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..audio import OUTPUT_FORMATS
-from ..format.limits import MAX_EXPANSION
+from ..atomic import check_free, open_output
+from ..audio.listing import OUTPUT_FORMATS
+from ..byte_io import PathOrFile, name_of
+from ..format.contents import MAX_EXPANSION
 from ..hub.bundled import DEFAULT_CODEC, DEMO_CLIP
-from ..utils.atomic import check_free, open_output
-from ..utils.errors import printable
-from ..utils.streams import PathOrFile, name_of
-from .options import Action, add_codec_options, add_device, add_force, codec_options, model_files
-from .pipes import input_of, output_of, recording_from
+from ..utils import printable
+from .flags import (
+    Action,
+    add_codec_options,
+    add_device,
+    add_force,
+    codec_options,
+    input_of,
+    model_files,
+    output_of,
+    recording_from,
+)
 
 if TYPE_CHECKING:
     from ..codec.modeling_lace_codec import LaceCodecModel
-    from ..files import Gap
-    from ..format import Header
+    from ..files.decoder import Gap
+    from ..format.contents import Header
 
 
 def encode(parser: ArgumentParser) -> Action:
@@ -40,10 +49,9 @@ def encode(parser: ArgumentParser) -> Action:
 
     def run(arguments: Namespace) -> None:
         from ..codec.loading import load_codec
-        from ..files import describe_file, encode_file
-        from ..files.encoding import plan_encoding
-        from ..files.provenance import why_encode_again
-        from .folders import FolderJob, why_not_audio
+        from ..files.description import describe_file
+        from ..files.encoder import encode_file, plan_encoding
+        from ..files.folders import FolderJob, why_encode_again, why_not_audio
 
         source, target = _places(arguments)
         options = codec_options(arguments)
@@ -91,10 +99,9 @@ def decode(parser: ArgumentParser) -> Action:
 
     def run(arguments: Namespace) -> None:
         from ..codec.loading import load_codec
-        from ..files import decoding
-        from ..files.provenance import decoding_marks, read_header, why_decode_again
-        from ..files.timeline import Request
-        from .folders import FolderJob, why_not_lace
+        from ..files import decoder
+        from ..files.decoder import Request
+        from ..files.folders import FolderJob, decoding_marks, read_header, why_decode_again, why_not_lace
 
         request = Request(
             arguments.start, arguments.end, arguments.salvage, arguments.max_expansion, arguments.keep_location
@@ -108,7 +115,7 @@ def decode(parser: ArgumentParser) -> Action:
                 return given()
             if header.model not in named:
                 named.clear()
-                named[header.model] = decoding.find_codec(header, name).to(arguments.device)
+                named[header.model] = decoder.find_codec(header, name).to(arguments.device)
             return named[header.model]
 
         @functools.lru_cache(1)
@@ -116,12 +123,12 @@ def decode(parser: ArgumentParser) -> Action:
             return decoding_marks(source, find(read_header(source), str(source)), request)
 
         def convert(source: PathOrFile, target: PathOrFile, mark: str | None = None) -> None:
-            _list_gaps(source, decoding.decode(source, target, find, request, arguments.force, arguments.format, mark))
+            _list_gaps(source, decoder.decode(source, target, find, request, arguments.force, arguments.format, mark))
 
         def why_again(source: Path, target: Path) -> str | None:
             if (fault := why_decode_again(target, source, marks(source), request.keep_location)) is None:
                 # An output that was salvaged has its holes still.
-                _list_gaps(source, decoding.find_gaps(source, request))
+                _list_gaps(source, decoder.find_gaps(source, request))
             return fault
 
         with recording_from(source):
@@ -148,7 +155,7 @@ def info(parser: ArgumentParser) -> Action:
     parser.add_argument("--json", action="store_true", help="print JSON")
 
     def run(arguments: Namespace) -> None:
-        from ..files import describe_file
+        from ..files.description import describe_file
 
         if Path(arguments.input).is_dir():
             raise ValueError(f"{arguments.input} is a folder. `lace info` takes one .lace file.")
@@ -167,9 +174,12 @@ def demo(parser: ArgumentParser) -> Action:
     add_codec_options(parser)
 
     def run(arguments: Namespace) -> None:
-        from ..audio import AudioWriter, open_audio
+        from ..audio.reader import open_audio
+        from ..audio.writer import AudioWriter
         from ..codec.loading import load_codec
-        from ..files import decode_file, describe_file, encode_file
+        from ..files.decoder import decode_file
+        from ..files.description import describe_file
+        from ..files.encoder import encode_file
 
         codec = load_codec(DEFAULT_CODEC)
         options = codec_options(arguments)
@@ -218,7 +228,7 @@ def _is_folder(place: PathOrFile) -> bool:
 def _recorded_codec(outputs: Iterable[Path]) -> "LaceCodecModel | None":
     """The model of the first of these files that exists, so that a folder goes on as it began."""
     from ..codec.loading import load_named_codec
-    from ..files.provenance import read_header
+    from ..files.folders import read_header
 
     for path in filter(Path.is_file, outputs):
         header = None
@@ -230,7 +240,7 @@ def _recorded_codec(outputs: Iterable[Path]) -> "LaceCodecModel | None":
 
 
 def _summary(facts: dict[str, Any]) -> str:
-    from ..files.describing import known_fault
+    from ..files.description import known_fault
 
     channels = {1: "mono", 2: "stereo"}.get(facts["channels"], facts["layout"] or f"{facts['channels']} channels")
     samples = f"{facts['num_samples']} " + (

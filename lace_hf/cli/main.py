@@ -4,16 +4,12 @@ import argparse
 import difflib
 
 from .. import __version__
-from ..utils.errors import one_line_errors
+from ..utils import one_line_errors
 from .codec import decode, demo, encode, info
-from .convert import convert
-from .evaluate import evaluate
-from .export import export
-from .listen import listen
-from .options import device_named
-from .plot import plot
+from .evaluation import evaluate, listen, plot
+from .flags import device_named
+from .models import convert, export, publish, train
 from .reproduce import reproduce
-from .train import publish, train
 from .tts import speak, tokenize
 
 COMMANDS = [demo, encode, decode, info, plot, convert, evaluate, reproduce, listen, tokenize, speak, train, publish]

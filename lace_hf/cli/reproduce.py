@@ -7,11 +7,11 @@ from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ..atomic import atomic_file, check_free
+from ..devices import processes
 from ..evaluation.report import SEQUENCE_COSTS, results_table
-from ..utils.atomic import atomic_file, check_free
-from ..utils.processes import processes
-from .evaluate import add_evaluation, batched, corpus_of, evaluating, evaluator_of, tts_system_of
-from .options import Action
+from .evaluation import add_evaluation, batched, corpus_of, evaluating, evaluator_of, tts_system_of
+from .flags import Action
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -69,7 +69,7 @@ def reproduce(parser: ArgumentParser) -> Action:
         if rows and arguments.what in ("steps", "conversation"):
             raise ValueError(f"{arguments.what} compares methods on one model's weights, so it takes no --weights.")
         with evaluating():
-            from ..evaluation.sharing import on_main
+            from ..evaluation.runner import on_main
 
             corpus = corpus_of(arguments)
             on_main(lambda: _check_outputs(arguments, corpus))
@@ -109,15 +109,15 @@ def _figure_3(arguments: Namespace, corpus: "Corpus") -> "Figure":
 
 
 def _figure_4(arguments: Namespace, corpus: "Corpus") -> "Figure":
+    from ..evaluation.comparisons import residual_similarity
     from ..evaluation.plots import plot_residual_similarity
-    from ..evaluation.residuals import residual_similarity
 
     return plot_residual_similarity(_saved(residual_similarity(_codecs(arguments)[0], corpus), arguments))
 
 
 def _figure_5(arguments: Namespace, corpus: "Corpus") -> "Figure":
+    from ..evaluation.comparisons import quantization_errors
     from ..evaluation.plots import plot_quantization_errors
-    from ..evaluation.residuals import quantization_errors
 
     return plot_quantization_errors(_saved(quantization_errors(_codecs(arguments)[0], corpus), arguments))
 
@@ -183,7 +183,7 @@ def _check_outputs(arguments: Namespace, corpus: "Corpus") -> None:
 
 
 def _saved(values: Any, arguments: Namespace) -> Any:
-    from ..evaluation.sharing import on_main
+    from ..evaluation.runner import on_main
 
     on_main(lambda: _write_text(_numbers(arguments) / _VALUES, json.dumps(values), arguments.force))
     return values

@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..audio import OUTPUT_FORMATS
+from ..atomic import check_free, open_output
+from ..audio.listing import OUTPUT_FORMATS
+from ..devices import processes
 from ..hub.bundled import DEFAULT_CODEC, DEFAULT_TTS, MINI_VOICES
 from ..quantization.options import CONTROL_NAMES, Overrides
-from ..utils.atomic import check_free, open_output
-from ..utils.processes import processes
-from .options import (
+from .flags import (
+    PIPE,
     Action,
     add_batch_size,
     add_codec_options,
@@ -21,8 +22,8 @@ from .options import (
     add_model,
     codec_options,
     model_files,
+    output_of,
 )
-from .pipes import PIPE, output_of
 
 if TYPE_CHECKING:
     from ..codec.configuration_lace_codec import LaceCodecConfig
@@ -56,7 +57,7 @@ def tokenize(parser: ArgumentParser) -> Action:
         if arguments.folder is None and not arguments.flat:
             raise ValueError(_NAME_BOTH)
         from ..codec.loading import load_codec, load_named_codec
-        from ..data.records import recorded_codec
+        from ..data.token_files import recorded_codec
         from ..data.token_sets import tokenize_corpus
 
         state = processes()
@@ -85,8 +86,7 @@ def tokenize(parser: ArgumentParser) -> Action:
 
 def _only_upgrades(arguments: Namespace) -> bool:
     """Rewrite 0.2's flat ids, which needs neither the audio nor the codec. Return whether that was all to do."""
-    from ..data.records import count_missing_files, finished_record, read_record, recorded_codec
-    from ..data.token_files import upgrade_ids
+    from ..data.token_files import count_missing_files, finished_record, read_record, recorded_codec, upgrade_ids
 
     folder = arguments.folder or Path(arguments.data)
     is_a_set = arguments.flat and recorded_codec(folder) is not None
@@ -126,8 +126,10 @@ def speak(parser: ArgumentParser) -> Action:
     add_device(parser)
 
     def run(arguments: Namespace) -> None:
-        from ..audio import AudioProperties, AudioWriter, Samples, read_mono
-        from ..tts import speaking
+        from ..audio.reader import read_mono
+        from ..audio.samples import AudioProperties, Samples
+        from ..audio.writer import AudioWriter
+        from ..tts import synthesis
         from ..tts.loading import load_tts
 
         reference = arguments.voice and MINI_VOICES.get(arguments.voice.lower(), arguments.voice)
@@ -143,7 +145,7 @@ def speak(parser: ArgumentParser) -> Action:
         rate, seconds = model.config.codec_config.sampling_rate, 0.0
         voice = read_mono(reference, rate) if reference else None
 
-        parts = speaking.speak(model, text, voice, arguments.seed, stream=arguments.output == PIPE)
+        parts = synthesis.speak(model, text, voice, arguments.seed, stream=arguments.output == PIPE)
 
         def spoken() -> Iterator[Samples]:
             nonlocal seconds

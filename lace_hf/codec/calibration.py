@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ..quantization.options import CONTROL_NAMES, Options
-from ..segmentation import SIMILARITY_SEGMENTERS
+from ..quantization.options import CONTROL_NAMES, SIMILARITY_SEGMENTERS, Options
 from .modeling_lace_codec import LaceCodecModel
 
 _TOLERANCE = 0.001

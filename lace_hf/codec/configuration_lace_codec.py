@@ -11,8 +11,8 @@ from huggingface_hub.dataclasses import strict
 from transformers import PreTrainedConfig
 
 from ..backbones import BUILT_IN, Geometry, find_backbone
-from ..hub.auto_map import InstalledCode, auto_map, write_loader
-from ..hub.loading import own_fields
+from ..hub.auto import InstalledCode, auto_map, write_loader
+from ..hub.weights import own_fields
 from ..quantization import paper
 from ..quantization.bitrate import Sizes
 from ..quantization.options import CONTROL_NAMES, MAX_FRAMES, OPTION_NAMES, OptionFields, Options, Overrides
@@ -26,7 +26,7 @@ from ..quantization.resolution import (
     resolve,
     upgrade,
 )
-from ..utils.names import check_names
+from ..utils import check_names
 from .feature_extraction_lace import LaceFeatureExtractor
 from .outputs import LaceCodecOutput
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..format.sizes import token_bits
+from ..format.bits import token_bits
 from ..quantization.bitrate import Sizes
 from ..quantization.codebooks import EuclideanCodebook, Lookup, vq_losses
 from ..quantization.losses import LOSS_NAMES, straight_through_pass
@@ -14,9 +14,9 @@ from ..quantization.options import OptionFields
 from ..quantization.quantizer import Quantizer, Stack, split_items
 from ..quantization.rate_control import Budget
 from ..quantization.resolution import resolve
+from ..quantization.segments import stack_padded
 from ..quantization.vbr import encode_within
-from ..segmentation.durations import stack_padded
-from .clips import lengths_from_mask
+from .feature_extraction_lace import lengths_from_mask
 
 
 @dataclass(frozen=True)

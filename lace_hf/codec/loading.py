@@ -4,10 +4,10 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from ..cards.credits import credit_repository
 from ..hub.bundled import BUNDLED_CODECS
-from ..hub.loading import load_strictly, own_config
+from ..hub.credits import credit_repository
 from ..hub.source import NotCachedError, Source
+from ..hub.weights import load_strictly, own_config
 from .configuration_lace_codec import LaceCodecConfig
 from .modeling_lace_codec import LaceCodecModel
 

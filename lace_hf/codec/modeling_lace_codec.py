@@ -11,32 +11,30 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
-from ..audio.gain import envelope
-from ..conversion import convert
+from ..backbones.registry import convert
+from ..devices import to_device
 from ..hub.bundled import BUNDLED_CODECS
 from ..hub.source import Source
-from ..quantization.averages import update_codebooks
 from ..quantization.bitrate import count_bits
 from ..quantization.codebooks import Codebook
-from ..quantization.losses import LOSS_NAMES, QuantizerSample, straight_through_pass
+from ..quantization.losses import LOSS_NAMES, QuantizerSample, straight_through_pass, update_codebooks
 from ..quantization.options import CONTROL_NAMES, MAX_FRAMES, OPTION_NAMES, Options, Overrides
 from ..quantization.quantizer import Quantizer, move_layers, split_items
+from ..quantization.segments import expand, stack_padded, to_ends
 from ..quantization.vbr import encode_within
-from ..segmentation.durations import expand, stack_padded, to_ends
-from ..utils.devices import to_device
-from ..utils.names import check_names
-from .clips import pad_to_frames, split_clips
+from ..utils import check_names
 from .configuration_lace_codec import LaceCodecConfig
+from .feature_extraction_lace import pad_to_frames, split_clips
 from .fingerprint import first_fingerprint
-from .hints import own_names, refuse_foreign
-from .live import CHUNK_SECONDS, LiveDecoder, LiveDecoders, LiveEncoder, LiveEncoders, chunk_frames
-from .outputs import LaceCodecOutput, LaceDecoderOutput
+from .gain import envelope
+from .outputs import LaceCodecOutput, LaceDecoderOutput, own_names, refuse_foreign
 from .pretrained import LaceCodecPreTrainedModel
+from .stream_batches import Value
 from .stream_decoder import StreamDecoder
 from .stream_encoder import Encoded, StreamEncoder, gain_bits
-from .streams import Value
+from .streaming import CHUNK_SECONDS, LiveDecoder, LiveDecoders, LiveEncoder, LiveEncoders, chunk_frames
 from .tokens import LaceTokens, check_scales, check_tokens, concatenate, to_batch
-from .windowing import Windowing
+from .windows import Windowing
 
 Output = TypeVar("Output", bound=ModelOutput)
 

@@ -10,13 +10,13 @@ from torch import nn
 from transformers import GradientCheckpointingLayer, initialization
 
 from ..backbones import Backbone, EuclideanCodebook, find_backbone
-from ..cards.credits import credit_source
-from ..cards.pushing import PushesCard
-from ..hub.auto_map import InstalledCode
-from ..hub.saving import share_weights_like_config
+from ..hub.auto import InstalledCode
+from ..hub.credits import credit_source
 from ..hub.source import origin_of
+from ..hub.upload import PushesCard
+from ..hub.weights import share_weights_like_config
 from .configuration_lace_codec import LaceCodecConfig
-from .identity import CodecIdentity
+from .fingerprint import CodecIdentity
 
 
 class LaceCodecPreTrainedModel(InstalledCode, CodecIdentity, PushesCard):

@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ..audio.gain import envelope
+from ..devices import to_device
 from ..format.contents import NO_CODE
-from ..utils.devices import to_device
-from .streams import Key, Step, StreamStates, forked, grouped, of_like_length, rounds
-from .windowing import Windowing
-from .windows import Chunker, Crossfade, Window, fade_ends, runs
+from .gain import envelope
+from .stream_batches import Key, Step, StreamStates, forked, grouped, of_like_length, rounds
+from .windows import Chunker, Crossfade, Window, Windowing, fade_ends, runs
 
 Piece = tuple[torch.Tensor | None, torch.Tensor | None]
 """The next frames of a stream, and their scales."""

@@ -12,19 +12,18 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 import torch
 
-from ..audio.activity import ActivityDetector
-from ..audio.gain import Normalizer, emphasize_faint
-from ..format.sizes import GAIN_BITS
+from ..devices import to_device
+from ..format.bits import GAIN_BITS
 from ..quantization.lace import Layer
 from ..quantization.options import Options
 from ..quantization.quantizer import move_layers, split_layers
 from ..quantization.rate_control import encode_capped, whole_segments
+from ..quantization.segments import Bools, Floats
 from ..quantization.vbr import SpeechError, encode_variably
-from ..segmentation.plan import Bools, Floats
-from ..utils.devices import to_device
-from .streams import Key, StreamStates, forked, of_like_length, rounds
-from .windowing import Windowing
-from .windows import Chunker, Window, runs
+from .activity import ActivityDetector
+from .gain import Normalizer, emphasize_faint
+from .stream_batches import Key, StreamStates, forked, of_like_length, rounds
+from .windows import Chunker, Window, Windowing, runs
 
 
 class Encoded(NamedTuple):

@@ -11,10 +11,10 @@ from transformers.utils import ModelOutput
 from ..quantization.lace import align
 from ..quantization.options import Options
 from ..quantization.quantizer import ItemTokens
-from ..segmentation.durations import expand, stack_padded
-from .clips import lengths_from_mask
+from ..quantization.segments import expand, stack_padded
+from .feature_extraction_lace import lengths_from_mask
 from .functional import QuantizerOutput
-from .hints import DECODE_LINE, ExplainsForeignNames
+from .outputs import DECODE_LINE, ExplainsForeignNames
 
 
 @dataclass

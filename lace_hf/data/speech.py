@@ -11,16 +11,25 @@ from typing import TypeAlias
 
 import datasets
 
-from ..utils.names import check_names
+from ..utils import check_names
 from .cells import with_audio_cells
-from .columns import ROLES, Columns
-from .download import download, list_files, missing_bytes, split_revision
-from .embedded import map_stream, read_dataset, read_shard, stream_shards, undecoded
-from .folders import Folder, is_audio, openslr_root, walk
-from .layouts import rows_of_files
-from .rows import as_dataset, check_texts_have_their_own_audio
-from .shards import CARD, SHARD_SUFFIXES, find_shards, splits_of_shards
-from .splits import choose_splits
+from .layouts import Folder, choose_splits, is_audio, openslr_root, rows_of_files, walk
+from .rows import ROLES, Columns, as_dataset, check_texts_have_their_own_audio
+from .shards import (
+    CARD,
+    SHARD_SUFFIXES,
+    download,
+    find_shards,
+    list_files,
+    map_stream,
+    missing_bytes,
+    read_dataset,
+    read_shard,
+    split_revision,
+    splits_of_shards,
+    stream_shards,
+    undecoded,
+)
 from .tables import METADATA, TABLE_SUFFIXES, read_table
 
 LIBRITTS = "mythicinfinity/libritts"

@@ -1,9 +1,11 @@
-"""One parquet file of a token set, with notes on the audio that it was made from."""
+"""The files of a token set: the record of how it was made, and its parquet files with notes on their audio."""
 
 import json
 import os
+import shutil
 import zlib
 from collections.abc import Iterable, Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +14,134 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from tqdm.auto import tqdm
 
-from ..audio.spans import Span
-from ..codec.flat import IDS_VERSION, FlatIds
-from ..utils.atomic import atomic_file
-from .batching import ClipCoder
+from ..atomic import PARTIAL_PREFIX, atomic_file, keep_private
+from ..audio.reader import Span
+from ..codec.flat_ids import IDS_VERSION, FlatIds
+from ..codec.modeling_lace_codec import LaceCodecModel
+from ..quantization.options import Options, Overrides
+from ..quantization.resolution import from_record
+from .batches import ClipCoder
 from .cells import StoredAudio, file_of
-from .records import RECORD, VERSIONS, files_of, read_record, write_record
 from .rows import COLUMNS, Row
+
+# A set is of version 2 if it has what 0.2 would misread: `audio_scales`, flat ids that name their layer, pieces of
+# recordings, or the files of a stream.
+VERSIONS = (1, 2)
+RECORD = "lace_tokens.json"
+
+
+def read_record(folder: Path) -> dict[str, Any]:
+    """How a token set was made, with the keys of today's records."""
+    if not (folder / RECORD).is_file():
+        raise FileNotFoundError(f"{folder} is not a token set: it has no {RECORD}. Make one with `lace tokenize`.")
+    record: dict[str, Any] = json.loads((folder / RECORD).read_bytes())
+    if record.get("version") not in VERSIONS:
+        raise ValueError(f"{folder} has format version {record.get('version')}, which needs a newer lace-hf.")
+    # What came after the record was written had its default.
+    options = json.loads(json.dumps(asdict(from_record(record["options"]))))
+    defaults = {"batched": False, "vocab_size": None, "ids_version": 1 if record.get("vocab_size") else None}
+    defaults |= {"streamed": False, "vbr_version": 1 if options["vbr"] else None}
+    return defaults | record | {"options": options}
+
+
+def write_record(folder: Path, record: dict[str, Any]) -> None:
+    """Replace a set's record, whole or not at all."""
+    with atomic_file(folder / RECORD, overwrite=True) as partial:
+        partial.write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
+
+
+def recorded_codec(folder: Path) -> str | None:
+    """The name of the codec that a token set was begun with, empty for a local one. None if there is no set."""
+    return read_record(folder)["codec"] if (folder / RECORD).is_file() else None
+
+
+def file_at(folder: Path, record: dict[str, Any], index: int) -> Path:
+    """With these names, `datasets.load_dataset(folder)` finds the files. Nobody knows how many a stream will fill."""
+    total = "" if record["streamed"] else f"-of-{record['files']:05}"
+    return folder / "data" / f"train-{index:05}{total}.parquet"
+
+
+def files_of(folder: Path, record: dict[str, Any]) -> list[Path]:
+    """The paths that a finished set has."""
+    if record["files"] is None:
+        raise ValueError(f"{folder} lacks the end of its stream. Run the same `lace tokenize` again.")
+    return [file_at(folder, record, index) for index in range(record["files"])]
+
+
+def count_missing_files(folder: Path) -> int:
+    """How many of a set's files are yet to be written."""
+    return sum(not path.exists() for path in files_of(folder, read_record(folder)))
+
+
+def finished_record(folder: Path) -> dict[str, Any]:
+    """`read_record`, unless the set lacks some of its files."""
+    record = read_record(folder)
+    if missing := count_missing_files(folder):
+        raise ValueError(
+            f"{folder} lacks {missing} of its {record['files']} files. Run the same `lace tokenize` again."
+        )
+    return record
+
+
+def options_for(folder: Path, codec: LaceCodecModel, overrides: Overrides) -> Options:
+    """A set goes on as it began, where an earlier release meant other options by the same ones."""
+    chosen = codec.config.options(**overrides)
+    if not (folder / RECORD).exists() or chosen.bandwidth is None or overrides.get("vbr"):
+        return chosen
+    # 0.2 had no variable bitrate, and 0.1 recorded a bitrate as the rate and depth that it stood for.
+    capped = codec.config.options(**overrides | {"vbr": False})
+    as_rate = capped.with_control(compression_rate=capped.nominal_rate) if capped.rate_control == "fixed" else capped
+    return recorded if (recorded := from_record(read_record(folder)["options"])) in (capped, as_rate) else chosen
+
+
+def claim(
+    folder: Path, record: dict[str, Any], codec: LaceCodecModel, sources: Iterable[str | os.PathLike[str]]
+) -> None:
+    """Begin a set, which is no more open to others than its `sources`. Raise if the folder holds anything else."""
+    if (folder / RECORD).exists() and _came_to_nothing(folder):
+        for path in files_of(folder, read_record(folder)):
+            path.unlink()
+        write_record(folder, record)
+    elif (folder / RECORD).exists():
+        before = read_record(folder)
+        if before["vbr_version"] == 1:
+            raise FileExistsError(
+                f"{folder} may lack quiet sound, which `vbr` could take for a pause in lace-hf 0.3, so it cannot go "
+                "on. To redo it, remove it or choose another folder, and run the same command again."
+            )
+        if before["fingerprint"] in codec.fingerprints():
+            record = record | {"fingerprint": before["fingerprint"]}
+        free = ("version", "ids_version", "files") if record["streamed"] else ("version", "ids_version")
+        changed = [key for key in record if key not in free and before.get(key) != record[key]]
+        if changed == ["batched"]:
+            how = "in batches" if before["batched"] else "clip by clip"
+            raise FileExistsError(f"{folder} was coded {how}. Drop --batch-size, or choose another folder.")
+        if "options" in changed and not set(changed) - {"options", "vbr_version", "vocab_size"}:
+            old = (f"{name}={value}" for name, value in before["options"].items() if record["options"][name] != value)
+            raise FileExistsError(
+                f"{folder} holds tokens that differ in options: {', '.join(old)}. Give those, or choose another folder."
+            )
+        if "clips_per_file" in changed and not set(changed) - {"clips_per_file", "files", "file_starts"}:
+            raise FileExistsError(f"To go on with {folder}, give --clips-per-file {before['clips_per_file']}.")
+        if changed:
+            changed = ["flat ids" if key == "vocab_size" else key for key in changed if key != "file_starts"]
+            raise FileExistsError(f"{folder} holds tokens that differ in {', '.join(changed)}. Choose another folder.")
+    elif folder.exists() and any(not path.name.startswith(PARTIAL_PREFIX) for path in folder.iterdir()):
+        raise FileExistsError(f"{folder} is not empty and holds no tokens. Choose another folder.")
+    else:
+        folder.mkdir(parents=True, exist_ok=True)
+        keep_private(folder, sources)
+        write_record(folder, record)
+    (folder / "data").mkdir(exist_ok=True)
+    for left_by_a_kill in (folder / "data").glob(f"{PARTIAL_PREFIX}*"):
+        shutil.rmtree(left_by_a_kill)
+
+
+def _came_to_nothing(folder: Path) -> bool:
+    """Whether a run has ended here without a single row, so that another loses nothing by replacing it."""
+    paths = files_of(folder, record) if (record := read_record(folder))["files"] else []
+    return bool(paths) and all(path.exists() and not pq.read_metadata(path).num_rows for path in paths)
+
 
 _UNREADABLE = b"lace_unreadable"
 _AUDIO = b"lace_audio_crc32"

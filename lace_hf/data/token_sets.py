@@ -19,28 +19,30 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from tqdm.auto import tqdm
 
-from ..audio.spans import Span
-from ..codec.flat import IDS_VERSION, FlatIds
-from ..codec.identity import VBR_VERSION
+from ..audio.reader import Span
+from ..codec.fingerprint import VBR_VERSION
+from ..codec.flat_ids import IDS_VERSION, FlatIds
 from ..codec.loading import load_codec
 from ..codec.modeling_lace_codec import LaceCodecModel
-from ..utils.processes import processes
-from .batching import ClipCoder, default_batch_size
-from .columns import Columns
-from .records import (
+from ..devices import processes
+from .batches import ClipCoder, default_batch_size
+from .rows import Columns, Row
+from .speech import Source, Speech, hub_id_of, load_speech
+from .token_files import (
     RECORD,
     VERSIONS,
     claim,
     file_at,
     files_of,
     finished_record,
+    is_done,
     options_for,
     read_record,
+    unreadable_in,
+    upgrade_ids,
+    write_file,
     write_record,
 )
-from .rows import Row
-from .speech import Source, Speech, hub_id_of, load_speech
-from .token_files import is_done, unreadable_in, upgrade_ids, write_file
 
 # A file is the unit of work and of memory, so it takes no more than this of a stream, or of recordings to cut.
 _BYTES_PER_FILE = 2**26

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from tqdm.auto import tqdm
 
-from ..audio import Samples
-from ..utils.errors import printable
+from ..audio.samples import Samples
+from ..utils import printable
 
 
 class SkippedClip(NamedTuple):

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..utils.extras import needs_extra
+from ..utils import needs_extra
 
 __all__ = ["load"]
 

@@ -9,18 +9,16 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 
-from ..audio import Samples
+from ..audio.samples import Samples
 from ..codec.modeling_lace_codec import LaceCodecModel
 from ..codec.tokens import LaceTokens
 from ..quantization.bitrate import expected_bitrate
-from ..segmentation.durations import to_durations
-from ..segmentation.plan import Bools, cap_durations
-from ..utils.markdown import markdown_table
+from ..quantization.segments import Bools, cap_durations, to_durations
+from ..utils import markdown_table
 from .corpus import Corpus
-from .journal import Record, read_records
 from .plots import plot_segments
 from .report import COLUMNS, results_table
-from .runner import Evaluator, summarise
+from .runner import Evaluator, Record, read_records, summarise
 from .systems import Codec
 
 _PLAIN, _GATE, _WHOLE_CAP, _OURS = "plain RVQ", "silence gate with gain", "LACE without vbr", "LACE"

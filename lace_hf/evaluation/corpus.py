@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..audio import Samples, read_mono
+from ..audio.reader import read_mono
+from ..audio.samples import Samples
 from ..data.cells import file_of
-from ..data.columns import Columns
-from ..data.rows import Row
+from ..data.layouts import choose_splits, matching_splits
+from ..data.rows import Columns, Row
 from ..data.speech import hub_id_of, load_speech, splits_of
-from ..data.splits import choose_splits, matching_splits
 from ..data.tables import TABLE_SUFFIXES, lists_clips
 from ..data.unreadable import SkippedClip, try_read, warn_skipped
 

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from ..quantization.bitrate import count_bits
-from ..utils.names import check_names
-from .scorers import SCORERS, MetricModels, Pair, Ratio
+from ..utils import check_names
+from .metrics import SCORERS, MetricModels, Pair, Ratio
 
 _AUDIO = datasets.List(datasets.Value("float32"))
 _DURATIONS = datasets.List(datasets.List(datasets.Value("int64")))

@@ -11,10 +11,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from ..audio import Samples
-from ..utils.atomic import atomic_file
+from ..atomic import atomic_file
+from ..audio.samples import Samples
+from .comparisons import COSINE_EDGES
 from .report import COLUMNS, SEQUENCE_COSTS
-from .residuals import COSINE_EDGES
 
 _CURVE_STYLES = {
     "joint": ("LACE, joint", "#0072B2", "o-"),

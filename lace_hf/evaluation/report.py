@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from ..utils.markdown import escape, markdown_table
+from ..utils import escape, markdown_table
 
 
 class Column(NamedTuple):

@@ -5,25 +5,146 @@ import json
 import math
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
+from accelerate.utils import gather_object
 from tqdm.auto import tqdm
 
 from .. import __version__
-from ..data.batching import batches_by_length
-from ..data.prefetch import READERS, map_ahead
+from ..atomic import atomic_file, check_free
+from ..data.batches import READERS, batches_by_length, map_ahead
 from ..data.unreadable import SkippedClip
-from ..utils.names import check_names
-from ..utils.processes import processes
+from ..devices import processes
+from ..utils import check_names, differing_keys
 from .corpus import Clip, Corpus, read_clip
-from .journal import Journal, Record
-from .scorers import SCORERS, ClipMetric, MetricModels, Pair, Ratio, Unavailable
-from .sharing import CLIPS_PER_ROUND, check_alike, distribute, on_main
+from .metrics import SCORERS, ClipMetric, MetricModels, Pair, Ratio, Unavailable
 from .systems import Codec, System, SystemOutput
+
+Record = dict[str, Any]
+"""One clip's `id`, `speaker_id`, `checksum`, `scores` and `failed`."""
+
+
+class Journal:
+    """Claims `output` and its `.clips.jsonl`, which has a line with the setup and then a line per clip.
+
+    `overwrite` discards the files of an earlier run. A file that no run wrote is never replaced.
+
+    Attributes:
+        records: What an earlier run with the same setup has scored.
+    """
+
+    def __init__(self, output: Path, setup: dict[str, Any], overwrite: bool) -> None:
+        self.output, self.setup, self.overwrite = output, setup, overwrite
+        self.path = _journal_of(output)
+        self._check_output()
+        first, *lines = _content(self.path).split(b"\n")
+        if first or lines:
+            self._check_setup(self.path, _parse(first))
+        # A kill can cut a line short. Its clip is then scored again.
+        self.records: list[Record] = [] if overwrite else [each for each in map(_parse, lines) if "checksum" in each]
+        with atomic_file(self.path, overwrite=True) as partial:
+            partial.write_text(_lines([setup, *self.records]), encoding="utf-8")
+        if overwrite:
+            # Results of another setup would keep this run from resuming.
+            output.unlink(missing_ok=True)
+
+    def add(self, record: Record) -> None:
+        with self.path.open("a", encoding="utf-8") as stream:
+            stream.write(_lines([record]))
+
+    def finish(self, results: dict[str, Any]) -> None:
+        self._check_output()
+        with atomic_file(self.output, overwrite=True) as partial:
+            partial.write_text(json.dumps(results, indent=2) + "\n", encoding="utf-8")
+
+    def _check_output(self) -> None:
+        if content := _content(self.output):
+            self._check_setup(self.output, _parse(content).get("setup"))
+
+    def _check_setup(self, path: Path, found: Any) -> None:
+        if not isinstance(found, dict) or not found.keys() >= {"lace_hf", "system"}:
+            raise FileExistsError(f"{path} already exists, and is not from `lace evaluate`. Choose another name.")
+        if found != self.setup and not self.overwrite:
+            raise FileExistsError(
+                f"{path} holds results of another setup, which differs in "
+                f"{', '.join(differing_keys(found, self.setup))}. To go on, give the settings that are at the top "
+                "of that file. Or choose another name, or replace them with --force."
+            )
+
+
+def read_records(output: Path) -> list[Record]:
+    """Each clip's scores, of the run whose results are in `output`."""
+    return [each for each in map(_parse, _journal_of(output).read_bytes().splitlines()) if "checksum" in each]
+
+
+def _journal_of(output: Path) -> Path:
+    # Only `.json` is dropped from the name, so that `run.1` and `run.2` do not share a journal.
+    return output.with_name(output.name.removesuffix(".json") + ".clips.jsonl")
+
+
+def _content(path: Path) -> bytes:
+    check_free(path, overwrite=True)
+    return path.read_bytes() if path.exists() else b""
+
+
+def _parse(content: bytes) -> dict[str, Any]:
+    try:
+        return value if isinstance(value := json.loads(content), dict) else {}
+    except ValueError:
+        return {}
+
+
+def _lines(values: Iterable[dict[str, Any]]) -> str:
+    return "".join(json.dumps(value) + "\n" for value in values)
+
+
+CLIPS_PER_ROUND = 16
+"""How many clips each process takes before they meet. More even out long and short ones, and a kill loses more."""
+
+Job = TypeVar("Job")
+Result = TypeVar("Result")
+
+
+def distribute(jobs: Sequence[Job], work: Callable[[Job], Iterable[Result]], jobs_per_round: int) -> Iterator[Result]:
+    """Deal out the jobs, and give every process the results of all, in the order of the jobs."""
+    count, rank = processes().num_processes, processes().process_index
+    if count == 1:
+        yield from (result for job in jobs for result in work(job))
+        return
+    size = count * jobs_per_round
+    for start in range(0, len(jobs), size):
+        own = [(index, list(work(jobs[index]))) for index in range(len(jobs))[start + rank : start + size : count]]
+        yield from (result for _, results in sorted(gather_object(own)) for result in results)
+
+
+def on_main(action: Callable[[], Result]) -> Result:
+    """Run `action` in the main process alone. Every process gets its result, or raises its refusal."""
+    outcome: list[tuple[Result | None, Exception | None]] = []
+    if processes().is_main_process:
+        try:
+            outcome = [(action(), None)]
+        except (ValueError, OSError) as error:
+            outcome = [(None, error)]
+    ((result, refusal),) = _gather(outcome)
+    if refusal is not None:
+        raise refusal
+    return cast(Result, result)
+
+
+def check_alike(value: object, what: str) -> None:
+    """Raise in every process unless they all hold the same value."""
+    if any(other != value for other in _gather([value])):
+        raise ValueError(f"The processes differ in {what}, so their results cannot be put together.")
+
+
+def _gather(own: list[Result]) -> list[Result]:
+    """`gather_object` would set up Accelerate for a single process too."""
+    return own if processes().num_processes == 1 else list(gather_object(own))
+
 
 Results = dict[str, Any]
 """`setup`, `metrics` (each with `value`, `low`, `high`, `clips` and `failed`), `unavailable` and `passed_over`."""

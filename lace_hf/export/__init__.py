@@ -1,5 +1,5 @@
 """Models as ONNX graphs, traced from the package's own torch code. They need the extra `onnx`."""
 
-from .decoder import export_decoder
+from .codec import export_decoder
 
 __all__ = ["export_decoder"]

@@ -7,14 +7,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from ..atomic import PARTIAL_PREFIX, atomic_folder
 from ..codec.modeling_lace_codec import LaceCodecModel
 from ..hub.source import Source
-from ..tts.exported import CODEC_WEIGHTS, EXPORT_TYPE, PROMPT_GRAPH, STEP_GRAPH, ExportedTTS
+from ..interrupts import interrupts_held
 from ..tts.modeling_lace_tts import LaceTTSForCausalLM
-from ..utils.atomic import PARTIAL_PREFIX, atomic_folder
-from ..utils.interrupts import interrupts_held
-from .decoder import DESCRIPTION_NAME, GRAPH_NAME, export_decoder
-from .graphs import check_extra
+from ..tts.onnx_model import CODEC_WEIGHTS, EXPORT_TYPE, PROMPT_GRAPH, STEP_GRAPH, ExportedTTS
+from .codec import DESCRIPTION_NAME, GRAPH_NAME, export_decoder
+from .graph import check_extra
 from .tts import CREDITS, write_tts
 
 _DECODER_FILES = {GRAPH_NAME, DESCRIPTION_NAME}

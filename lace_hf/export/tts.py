@@ -1,4 +1,4 @@
-"""A TTS model as two ONNX graphs, traced from `generation_prompt` and `take_step`. `tts/exported.py` runs them."""
+"""A TTS model as two ONNX graphs, traced from `generation_prompt` and `take_step`. `tts/onnx_model.py` runs them."""
 
 import copy
 import hashlib
@@ -15,10 +15,11 @@ from torch import nn
 from tqdm.auto import tqdm
 from transformers import DynamicCache, DynamicLayer
 
-from ..backbones.spectral import SpectralBackbone
-from ..cards.card import credit_of, write_card
+from ..backbones.spectral.backbone import SpectralBackbone
+from ..hub.card import credit_of, write_card
 from ..hub.source import Source
-from ..tts.exported import (
+from ..tts.modeling_lace_tts import LaceTTSForCausalLM
+from ..tts.onnx_model import (
     CACHE_NAMES,
     CODEC_WEIGHTS,
     EXPORT_TYPE,
@@ -27,13 +28,12 @@ from ..tts.exported import (
     STEP_GRAPH,
     ExportedTTS,
 )
-from ..tts.generation_step import Limits, State, take_step
-from ..tts.modeling_lace_tts import LaceTTSForCausalLM
 from ..tts.sampling import NUMBERS, Noise, Sampling
-from ..tts.steps import Prompt
-from .decoder import export_decoder
-from .graphs import write_graph
-from .kernels import fuse, translations
+from ..tts.sequences import Prompt
+from ..tts.step import Limits, State, take_step
+from .codec import export_decoder
+from .graph import write_graph
+from .ort_kernels import fuse, translations
 
 CREDITS = "CREDITS.md"
 # Of the probability. Rounding alone moves under a tenth of the first.

@@ -1,5 +1,1 @@
 """Audio files to .lace files and back, in flat memory."""
-
-import lazy_loader
-
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator
 
 from tqdm.auto import tqdm
 
-from ..audio import Samples
-from ..utils.interrupts import held_interrupt
-from ..utils.streams import PathOrFile, name_of
+from ..audio.samples import Samples
+from ..byte_io import PathOrFile, name_of
+from ..interrupts import held_interrupt
 
 
 def with_progress(

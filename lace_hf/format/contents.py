@@ -1,12 +1,26 @@
-"""What a .lace file holds, whatever its version."""
+"""What a .lace file holds, whatever its version, and how much audio it may ask for."""
+
+from __future__ import annotations
 
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
+if TYPE_CHECKING:  # `lace --help` shows the limits, and must start quickly.
+    import numpy as np
+    from numpy.typing import NDArray
+
+MAX_EXPANSION = 30_000
+"""The samples that a file may ask for with each of its bytes. 1 kbps of stereo at 48 kHz has 768."""
+
+_SAMPLES_ALWAYS_ALLOWED = 2**23
+
+
+def most_samples(num_bytes: int, max_expansion: float = MAX_EXPANSION) -> float:
+    """The samples, over all channels, that a file of this size may ask for."""
+    return _SAMPLES_ALWAYS_ALLOWED + max_expansion * num_bytes
+
 
 MAGIC = b"LACE"
 DEPTHS = ("16", "24", "32", "float")
@@ -99,7 +113,7 @@ class Header:
 
 
 class StereoParameters(NamedTuple):
-    """How a pair of channels is mixed from `frame` of a block on. `lace_hf.audio.stereo` gives the meaning.
+    """How a pair of channels is mixed from `frame` of a block on. `lace_hf.files.stereo` gives the meaning.
 
     Attributes:
         delay: Of the second channel, from -128 to 127 samples at the model's rate.

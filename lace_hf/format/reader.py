@@ -5,10 +5,9 @@ from collections.abc import Iterator
 
 from . import version1
 from .contents import MAGIC, Block, Damage, Header, LaceFileError, Trailer
-from .payloads import VERSIONS
+from .records import VERSIONS, Version2
 from .scanner import Readable, Scanner
 from .version1 import Version1
-from .version2 import Version2
 
 # Such as the newline that an editor or a transfer adds.
 _MOST_BYTES_AFTER_END = 4096

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .bitpacking import bit_width, packed_size, unpack
+from .bits import bit_width, packed_size, unpack
 from .contents import MAGIC, Block, Damage, Header, LaceFileError, Trailer
 from .scanner import Scanner
 

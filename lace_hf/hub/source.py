@@ -3,6 +3,8 @@
 import json
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -12,6 +14,17 @@ from huggingface_hub import hf_hub_download, metadata_load, try_to_load_from_cac
 from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, LocalEntryNotFoundError
 
 from .bundled import BUNDLED_CODECS
+
+
+@contextmanager
+def hub_errors(repo_id: str) -> Iterator[None]:
+    """Turn whatever a request in the block raises into an `OSError` that names the repository."""
+    try:
+        yield
+    except Exception as error:  # Which HTTP library's errors these are depends on the version of huggingface_hub.
+        reason = " ".join(str(error).split())[:400]
+        raise OSError(f"A request to the Hub for {repo_id} failed ({type(error).__name__}): {reason}") from error
+
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(\S+))?", re.ASCII)
 # Descript's Hub cards name no licence; their repository's README puts the weights under MIT.

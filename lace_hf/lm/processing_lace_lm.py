@@ -20,19 +20,16 @@ from transformers import (
     TensorType,
 )
 
-from ..codec.flat import IDS_VERSION, UPGRADE_STEP, FlatIds, Sequences
-from ..codec.hints import own_names
+from ..codec.flat_ids import IDS_VERSION, UPGRADE_STEP, FlatIds, Sequences
 from ..codec.loading import load_codec, load_named_codec
 from ..codec.modeling_lace_codec import LaceCodecModel
-from ..hub.auto_map import InstalledCode, auto_map, write_loader
+from ..codec.outputs import own_names
+from ..hub.auto import InstalledCode, auto_map, write_loader
 from ..quantization.options import Options
 from ..quantization.resolution import from_record
-from .batching import stack
-from .decoding import AudioStreamer, Generated, IdDecoder, LiveIdDecoder
-from .embeddings import add_embeddings, codeword_directions, vocab_size
-from .encoding import IdEncoder
-from .generation import SpeechLogitsProcessor, check_size
-from .vocabulary import Vocabulary
+from .collator import IdEncoder, stack
+from .streamer import AudioStreamer, Generated, IdDecoder, LiveIdDecoder, SpeechLogitsProcessor, check_size
+from .vocabulary import Vocabulary, add_embeddings, codeword_directions, vocab_size
 
 _CODEC_FOLDER = "codec"
 _HUB_ARGUMENTS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "token")
@@ -91,7 +88,7 @@ class LaceLMProcessor(InstalledCode, ProcessorMixin):
 
         The `codec` is needed only if the set was made with a local one.
         """
-        from ..data.records import finished_record
+        from ..data.token_files import finished_record
 
         record = finished_record(Path(folder))
         if record["ids_version"] is None:

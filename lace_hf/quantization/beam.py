@@ -10,11 +10,10 @@ from typing import NamedTuple
 
 import torch
 
-from ..segmentation.durations import pool, to_durations
-from ..segmentation.joint import best_codes
-from ..segmentation.plan import Bools
 from .codebooks import Codebook
+from .dp import best_codes
 from .lace import Layer, Segment
+from .segments import Bools, pool, to_durations
 
 # Candidates are scored this many at a time, so that their scores stay in the cache.
 _ROWS = 256

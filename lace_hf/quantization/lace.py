@@ -1,7 +1,7 @@
 """LACE, as in section III of the paper: the layer-wise loop, the boundary anchor and union alignment.
 
 A batch is packed: its items lie end to end, so a residual is `(frames, dim)` and nothing here sees padding. The ways
-to choose one layer's boundaries are in `lace_hf/segmentation`, where `dp.py` is the paper's dynamic programme.
+to choose one layer's boundaries are in `dp.py`, which has the paper's dynamic programme, and in `similarity.py`.
 The paper's method is therefore `segmenter="dp"`, and not the default, `"joint"`.
 """
 
@@ -11,12 +11,30 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ..segmentation import SEGMENTERS, Plan, Segments, segment_counts
-from ..segmentation.durations import expand, pool, to_durations
-from ..segmentation.joint import best_codes
-from ..segmentation.plan import Bools, CodeScorer, Floats, Ints
 from .codebooks import Codebook
+from .dp import best_codes, segment_dp, segment_joint
 from .options import Options
+from .segments import (
+    Bools,
+    CodeScorer,
+    Floats,
+    Ints,
+    Plan,
+    Segmenter,
+    Segments,
+    expand,
+    pool,
+    segment_counts,
+    to_durations,
+)
+from .similarity import segment_cosine, segment_density
+
+SEGMENTERS: dict[str, Segmenter] = {
+    "joint": segment_joint,
+    "dp": segment_dp,
+    "cosine": segment_cosine,
+    "density": segment_density,
+}
 
 
 class Layer(NamedTuple):

@@ -6,7 +6,9 @@ from enum import Enum, auto
 from numbers import Integral, Real
 from typing import Any
 
-from ..segmentation import SEGMENTERS, SIMILARITY_SEGMENTERS
+SEGMENTER_NAMES = ("joint", "dp", "cosine", "density")
+SIMILARITY_SEGMENTERS = ("cosine", "density")
+"""Those whose threshold is a similarity, τ. For the others it is the penalty for a segment, in squared error."""
 
 # The dynamic programme keeps a byte per frame and segment, so this many frames cost it up to 1 GB.
 MAX_FRAMES = 32_768
@@ -37,7 +39,7 @@ class OptionFields:
     normalize: bool | None = _option(None, "bring quiet speech to the level that suits Mimi (default: with vbr)")
     num_quantizers: int | None = _option(None, "layers used", "N")
 
-    segmenter: str = _option("joint", f"how frames are merged: {', '.join(SEGMENTERS)}", "NAME")
+    segmenter: str = _option("joint", f"how frames are merged: {', '.join(SEGMENTER_NAMES)}", "NAME")
     max_duration: int = _option(4, "the longest segment", "FRAMES")
     anchor_layer: int | str = _option("all", "layers that choose boundaries freely; the rest use theirs", "N|all")
     layerwise: bool = _option(True, "whether each layer has segments of its own")
@@ -75,8 +77,8 @@ class Options(OptionFields):
     normalize: bool = False
 
     def __post_init__(self) -> None:
-        if not isinstance(self.segmenter, str) or self.segmenter not in SEGMENTERS:
-            raise ValueError(f"Unknown segmenter {self.segmenter!r}. Choose from {', '.join(SEGMENTERS)}.")
+        if not isinstance(self.segmenter, str) or self.segmenter not in SEGMENTER_NAMES:
+            raise ValueError(f"Unknown segmenter {self.segmenter!r}. Choose from {', '.join(SEGMENTER_NAMES)}.")
         check_count("num_quantizers", self.num_quantizers)
         check_count("max_duration", self.max_duration, MAX_DURATION)
         check_count("density_neighbors", self.density_neighbors)

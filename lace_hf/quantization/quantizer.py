@@ -8,12 +8,11 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ..segmentation.durations import stack_padded, to_durations
-from ..segmentation.plan import Bools, Floats, Ints
 from .beam import search_layers
 from .codebooks import Codebook
 from .lace import Layer, Segment, quantize_layers, segment_layer
 from .options import MAX_FRAMES, Options
+from .segments import Bools, Floats, Ints, stack_padded, to_durations
 
 Projection = Callable[[torch.Tensor], torch.Tensor]
 

@@ -13,14 +13,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ..segmentation import Segments, segment_counts
-from ..segmentation.durations import pool, to_durations
-from ..segmentation.joint import best_codes
-from ..segmentation.plan import Bools, CodeScorer, Floats, Ints, cap_durations
 from .bitrate import Sizes, duration_bits, expected_bitrate
+from .dp import best_codes
 from .lace import Layer, Segment, segment_layer
 from .options import MAX_FRAMES, Options
 from .quantizer import Quantizer, split_frames
+from .segments import Bools, CodeScorer, Floats, Ints, Segments, cap_durations, pool, segment_counts, to_durations
 
 # The search for a penalty ends this near to the budget. The last layer then takes up the difference.
 _TOLERANCE = 0.015

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from ..segmentation import SIMILARITY_SEGMENTERS
-from ..utils.names import check_names
+from ..utils import check_names
 from .bitrate import Sizes, expected_bitrate, fit_bandwidth
 from .options import (
     BITRATE_NAMES,
     CONTROL_NAMES,
     OPTION_NAMES,
+    SIMILARITY_SEGMENTERS,
     Control,
     OptionFields,
     Options,

@@ -12,16 +12,14 @@ import numpy as np
 import torch
 from numpy.lib.stride_tricks import sliding_window_view
 
-from ..segmentation import Plan
-from ..segmentation.dp import cheapest_ends, pooling_costs
-from ..segmentation.durations import pool, to_durations
-from ..segmentation.plan import Bools, Floats, Ints, cap_durations
-from ..utils.devices import to_device
+from ..devices import to_device
 from .bitrate import expected_bitrate, longest_in_speech
+from .dp import cheapest_ends, pooling_costs
 from .lace import Layer
 from .options import Options
 from .quantizer import Quantizer, split_frames
 from .rate_control import Budget, encode_at_rates, encode_capped, search_rates, whole_segments
+from .segments import Bools, Floats, Ints, Plan, cap_durations, pool, to_durations
 
 # The penalties for a step and for a layer's segment, as fractions of the squared error of plain RVQ on speech.
 _STEP_PENALTY = 0.3

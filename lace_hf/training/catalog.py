@@ -6,8 +6,8 @@ from pathlib import Path
 
 from .codec.recipe import CodecRecipe
 from .codec.task import CodecTask
-from .loop.recipe import RECIPES, read_recipe, written_keys
-from .loop.trainer import Task
+from .recipe import RECIPES, read_recipe, written_keys
+from .trainer import Task
 from .tts.recipe import TTSRecipe
 from .tts.task import TTSTask
 

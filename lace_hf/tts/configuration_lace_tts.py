@@ -9,7 +9,7 @@ from transformers import AutoConfig, PreTrainedConfig
 
 from ..codec.configuration_lace_codec import LaceCodecConfig
 from ..codec.feature_extraction_lace import LaceFeatureExtractor
-from ..hub.auto_map import InstalledCode, auto_map, write_loader
+from ..hub.auto import InstalledCode, auto_map, write_loader
 from .decoders import decoder_config_from, dropout_fields, paper_decoder_config
 from .processing_lace_tts import LaceTTSProcessor
 from .tokenization_lace import SYMBOLS, LacePhonemeTokenizer

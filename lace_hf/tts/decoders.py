@@ -18,8 +18,8 @@ from transformers import (
     PreTrainedModel,
 )
 
-from ..hub.loading import own_fields
 from ..hub.source import Source
+from ..hub.weights import own_fields
 
 _DROPOUT = re.compile(r"((attention|hidden|residual|activation)_)?dropout|(attn|embd|resid)_pdrop")
 

@@ -7,14 +7,10 @@ import torch
 from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList, StoppingCriteriaList
 from transformers.generation import BaseStreamer
 
-from ..segmentation.durations import stack_padded
-from .generation_loop import Call, SpeechModel, generate_steps
-from .generation_settings import resolve
-from .generation_state import GenerationState
-from .narration import Narration, overall_reason
-from .outputs import LaceSpeechOutput
-from .sampling import Sampling
-from .steps import Reference
+from ..quantization.segments import stack_padded
+from .loop import Call, GenerationState, Narration, SpeechModel, generate_steps, overall_reason
+from .sampling import Sampling, resolve
+from .sequences import LaceSpeechOutput, Reference
 
 
 class _Speech(NamedTuple):

@@ -3,17 +3,17 @@
 import os
 from typing import Any
 
-from ..cards.credits import VOICE, credit_repository
 from ..codec.configuration_lace_codec import LaceCodecConfig
 from ..codec.loading import load_codec
 from ..codec.modeling_lace_codec import LaceCodecModel
 from ..hub.bundled import BUNDLED_CODECS, BUNDLED_MODELS
-from ..hub.loading import load_strictly, own_config, own_fields
+from ..hub.credits import VOICE, credit_repository
 from ..hub.source import Source
-from ..utils.names import check_names
+from ..hub.weights import load_strictly, own_config, own_fields
+from ..utils import check_names
 from .configuration_lace_tts import DECODER_FIELDS, LaceTTSConfig
-from .exported import EXPORT_TYPE, ExportedTTS
 from .modeling_lace_tts import LaceTTSForCausalLM
+from .onnx_model import EXPORT_TYPE, ExportedTTS
 
 
 def load_model(name: str | os.PathLike[str], **tts_fields: Any) -> LaceCodecModel | LaceTTSForCausalLM:

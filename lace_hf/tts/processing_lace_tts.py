@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from transformers import BatchFeature, ProcessorMixin, TensorType
 
-from ..audio import Samples
+from ..audio.samples import Samples
 from ..codec.feature_extraction_lace import LaceFeatureExtractor
-from ..hub.auto_map import InstalledCode, auto_map
+from ..hub.auto import InstalledCode, auto_map
 from .tokenization_lace import LacePhonemeTokenizer
 
 REFERENCE_SECONDS = 3.0

@@ -4,7 +4,7 @@ from typing import Any, NoReturn
 
 from transformers import PreTrainedTokenizer
 
-from ..hub.auto_map import InstalledCode, auto_map
+from ..hub.auto import InstalledCode, auto_map
 from .text.normalization import read_sentences
 from .text.phonemes import PUNCTUATION, phonemize
 

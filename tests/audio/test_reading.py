@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import soundfile
 
-from lace_hf.audio import mix_down, open_audio, read_mono
+from lace_hf.audio.reader import mix_down, open_audio, read_mono
 from tests.helpers.recordings import Pipe, by_libsndfile, likeness, read_all, recording, voice, with_tracks
 
 KINDS = {

@@ -6,8 +6,8 @@ import io
 import numpy as np
 import pytest
 
-from lace_hf.audio import open_audio, read_mono
-from lace_hf.audio.decoding import TrackDecoder
+from lace_hf.audio.demuxer import TrackDecoder
+from lace_hf.audio.reader import open_audio, read_mono
 from tests.helpers.recordings import by_libsndfile, recording, voice
 
 RATE, SECONDS = 48_000, 20

@@ -7,7 +7,9 @@ import pytest
 import soundfile
 import soxr
 
-from lace_hf.audio import OUTPUT_FORMATS, AudioProperties, AudioWriter
+from lace_hf.audio.listing import OUTPUT_FORMATS
+from lace_hf.audio.samples import AudioProperties
+from lace_hf.audio.writer import AudioWriter
 from tests.helpers.recordings import Pipe, likeness, read_all, voice
 
 TAGS = {"title": "Réunion; du=3 mai", "artist": "A"}

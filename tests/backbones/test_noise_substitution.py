@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import lace_hf
-from lace_hf.backbones.noise_substitution import noise_pattern, substitute_noise
-from lace_hf.backbones.phase import Stft
+from lace_hf.backbones.spectral.magnitudes import noise_pattern, substitute_noise
+from lace_hf.backbones.spectral.phase import Stft
 from tests.helpers.signals import speech
 from tests.helpers.tiny_models import tiny_codec
 

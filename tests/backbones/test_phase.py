@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from lace_hf.backbones import phase
-from lace_hf.backbones.phase import Stft, rebuild_waveform
+from lace_hf.backbones.spectral import phase
+from lace_hf.backbones.spectral.phase import Stft, rebuild_waveform
 from tests.helpers.signals import speech
 
 STFT = Stft(800, 160)

@@ -19,9 +19,9 @@ import pytest
 import soundfile
 
 from lace_hf import decode_file, describe_file, encode_file
+from lace_hf.byte_io import Input
 from lace_hf.cli.main import run
-from lace_hf.utils.interrupts import interrupts_held
-from lace_hf.utils.streams import Input
+from lace_hf.interrupts import interrupts_held
 from tests.helpers import ROOT
 from tests.helpers.recordings import Pipe, recording, voice
 
@@ -215,7 +215,7 @@ def test_ctrl_c_inside_ffmpeg_ends_a_folder_with_one_line(tiny, wav, tmp_path, m
 
 
 def test_a_user_who_insists_is_not_kept_waiting(monkeypatch):
-    monkeypatch.setattr("lace_hf.utils.interrupts._INSISTING_SECONDS", 0.2)
+    monkeypatch.setattr("lace_hf.interrupts._INSISTING_SECONDS", 0.2)
     reached = []
 
     def work():

@@ -52,5 +52,5 @@ def test_info_imports_only_what_the_format_needs(tiny, wav, tmp_path):
 def test_the_codecs_commands_import_no_other_model_and_no_training(tmp_path):
     printed, modules = lace("demo", tmp_path)
     assert "decoded.wav" in printed
-    unused = ("lace_hf.tts", "lace_hf.lm", "lace_hf.data", "lace_hf.training", "lace_hf.publishing")
+    unused = ("lace_hf.tts", "lace_hf.lm", "lace_hf.data", "lace_hf.training", "lace_hf.cli.publishing")
     assert [name for name in modules if name.startswith(unused)] == []

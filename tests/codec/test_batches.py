@@ -5,9 +5,8 @@ import pytest
 import torch
 
 import lace_hf
-from lace_hf.segmentation import Plan
-from lace_hf.segmentation.dp import cheapest_ends
-from lace_hf.segmentation.joint import codeword_costs
+from lace_hf.quantization.dp import cheapest_ends, codeword_costs
+from lace_hf.quantization.segments import Plan
 from tests.helpers.signals import noise, speech
 from tests.helpers.tiny_models import HOP, TINY, tiny_codec
 from tests.helpers.waits import AsOnGPU

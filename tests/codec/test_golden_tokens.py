@@ -13,7 +13,7 @@ import soundfile
 import torch
 
 import lace_hf
-from lace_hf.format import LaceReader
+from lace_hf.format.reader import LaceReader
 from tests.helpers import ROOT
 from tests.helpers.signals import noise, speech
 

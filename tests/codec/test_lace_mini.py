@@ -10,7 +10,7 @@ from pystoi import stoi
 from safetensors.torch import load_file
 
 import lace_hf
-from lace_hf.segmentation.durations import pool
+from lace_hf.quantization.segments import pool
 from tests.helpers.signals import speech
 
 CLIP = speech(144_000, start=0)

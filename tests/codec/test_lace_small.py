@@ -10,8 +10,8 @@ from pesq import pesq
 from transformers import AutoModel
 
 import lace_hf
-from lace_hf.evaluation.tones import errors, sines, sounds
 from tests.helpers.signals import speech
+from tests.helpers.tones import errors, sines, sounds
 
 SOUNDS = sounds(tones=48)
 SOUNDS["round tones"] = [sines((hertz,), -12) for hertz in (440, 1000, 1500, 3000, 6000, 6420, 7050)]

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 import torch
 
-from lace_hf.evaluation.waveforms import jumps
-from lace_hf.segmentation import SEGMENTERS
+from lace_hf.quantization.lace import SEGMENTERS
 from tests.helpers.signals import speech
 from tests.helpers.subprocesses import run_python
 from tests.helpers.tiny_models import HOP, TINY, tiny_codec
+from tests.helpers.tones import jumps
 
 
 def growth(codec, folder, minutes, jobs):

@@ -9,8 +9,8 @@ import soundfile
 import torch
 
 import lace_hf
-from lace_hf.audio.activity import ActivityDetector
 from lace_hf.cli.main import run
+from lace_hf.codec.activity import ActivityDetector
 from tests.helpers.scenes import (
     MOST_STOI_LOSS,
     RATE,

@@ -6,10 +6,10 @@ import torch
 
 import lace_hf
 from lace_hf import LaceCodecConfig, LaceCodecModel, LaceFeatureExtractor
+from lace_hf.quantization.lace import SEGMENTERS
 from lace_hf.quantization.losses import QuantizerSample
 from lace_hf.quantization.options import MAX_FRAMES
-from lace_hf.segmentation import SEGMENTERS
-from lace_hf.segmentation.durations import expand
+from lace_hf.quantization.segments import expand
 from tests.helpers.signals import speech
 from tests.helpers.tiny_models import HOP, TINY, tiny_codec
 

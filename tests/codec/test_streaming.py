@@ -14,11 +14,11 @@ import torch
 
 import lace_hf
 from lace_hf.codec.tokens import LaceTokens
-from lace_hf.evaluation.scorers import SCORERS, MetricModels, Pair
-from lace_hf.evaluation.waveforms import jumps
+from lace_hf.evaluation.metrics import SCORERS, MetricModels, Pair
 from tests.helpers.signals import speech
 from tests.helpers.streaming import round_trip
 from tests.helpers.tiny_models import HOP, tiny_codec
+from tests.helpers.tones import jumps
 
 AUDIO = speech(30_011)
 

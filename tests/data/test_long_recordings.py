@@ -8,13 +8,13 @@ import pytest
 import soundfile
 
 from lace_hf import load_speech, tokenize_corpus
-from lace_hf.audio import read_mono
-from lace_hf.audio.pauses import cut_at_pauses
+from lace_hf.audio.reader import read_mono
+from lace_hf.codec.pauses import cut_at_pauses
 from lace_hf.data.token_sets import read_tokens
 from lace_hf.evaluation.corpus import Corpus
 from lace_hf.training.codec.crops import CropRecipe, crop_batches
 from lace_hf.training.codec.splits import load_splits
-from lace_hf.training.loop.recipe import read_recipe
+from lace_hf.training.recipe import read_recipe
 from lace_hf.training.tts.recipe import TTSRecipe
 from lace_hf.training.tts.task import TTSTask
 from tests.helpers.corpora import clock, heard, tokenize, write_files

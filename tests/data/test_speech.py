@@ -11,7 +11,7 @@ import soundfile
 import torch
 from fsspec.implementations.local import LocalFileSystem
 
-from lace_hf.audio import read_mono
+from lace_hf.audio.reader import read_mono
 from lace_hf.data.rows import COLUMNS
 from lace_hf.data.speech import hub_id_of, load_speech
 from lace_hf.training.codec.crops import CropRecipe, crop_batches

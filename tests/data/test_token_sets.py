@@ -8,8 +8,8 @@ import soundfile
 import torch
 
 import lace_hf
-from lace_hf.audio import read_mono
-from lace_hf.data.batching import run_batch
+from lace_hf.audio.reader import read_mono
+from lace_hf.data.batches import run_batch
 from lace_hf.data.token_sets import read_tokens
 from tests.helpers import ROOT
 from tests.helpers.corpora import TEXTS, tokenize, write_files
@@ -89,7 +89,7 @@ def test_batches_hold_clips_of_like_length_and_rows_keep_their_order(corpus, tmp
 
     batches.clear()
     monkeypatch.setattr("lace_hf.data.token_sets.default_batch_size", lambda _: None)  # As on a GPU.
-    monkeypatch.setattr("lace_hf.data.batching.BATCH_SECONDS", 0.8)
+    monkeypatch.setattr("lace_hf.data.batches.BATCH_SECONDS", 0.8)
     assert read_tokens(tokenize(tmp_path, tmp_path / "by-seconds"))[0].to_list() == alone
     assert [lengths for lengths, _ in batches] == [[3200, 3520], [8960, 9280], [9600], [9920], [32_000]]
 
@@ -98,7 +98,7 @@ def test_a_bad_clip_costs_its_batch_nothing(corpus, tmp_path, monkeypatch, capsy
     shutil.copytree(corpus, tmp_path, dirs_exist_ok=True)
     soundfile.write(tmp_path / "audio/1.wav", 3e38 * speech(8000), 24_000, "FLOAT")
     (tmp_path / "audio/2.wav").write_text("not audio")
-    monkeypatch.setattr("lace_hf.data.batching._POOL_SAMPLES", 20_000)
+    monkeypatch.setattr("lace_hf.data.batches._POOL_SAMPLES", 20_000)
     rows, _ = read_tokens(tokenize(tmp_path, tmp_path / "new", "--batch-size 8"))
     assert capsys.readouterr().err.count("is left out") == 2
     assert rows.to_list() == read_tokens(corpus / "tokens")[0].select([0, 3, 4]).to_list()

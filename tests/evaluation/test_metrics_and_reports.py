@@ -9,12 +9,12 @@ from transformers import Wav2Vec2FeatureExtractor, WavLMConfig, WavLMForXVector
 
 from lace_hf import evaluation
 from lace_hf.cli.main import run
-from lace_hf.evaluation import synthesis
+from lace_hf.evaluation import systems
 from lace_hf.evaluation.corpus import Corpus
+from lace_hf.evaluation.metrics import SCORERS, MetricModels, Pair, Ratio, Unavailable, WordErrors
+from lace_hf.evaluation.metrics.quality import word_errors
 from lace_hf.evaluation.report import results_table
 from lace_hf.evaluation.runner import Evaluator, summarise
-from lace_hf.evaluation.scorers import SCORERS, MetricModels, Pair, Ratio, Unavailable, WordErrors
-from lace_hf.evaluation.scorers.words import word_errors
 from lace_hf.evaluation.systems import Opus
 from tests.helpers.signals import noise, speech
 from tests.helpers.tiny_models import tiny_codec
@@ -224,7 +224,7 @@ class TestSynthesis:
 
     def test_the_best_candidate_is_scored_beside_the_single_sample_mean(self, tts, data):
         corpus = Corpus(data)
-        speaker, clips = synthesis.TextToSpeech(tts, corpus, candidates=5), list(corpus.clips(24_000))
+        speaker, clips = systems.TextToSpeech(tts, corpus, candidates=5), list(corpus.clips(24_000))
         output = speaker(clips[0])
         lengths = [len(audio) for _, audio in output.audio]
         assert [prefix for prefix, _ in output.audio] == ["", *["single_"] * 5]
@@ -241,13 +241,13 @@ class TestSynthesis:
         )
         (data / "3.wav").write_text("not audio")
         clips = list(Corpus(data).clips(24_000))
-        assert np.array_equal(synthesis.TextToSpeech(tts, Corpus(data), 1)(clips[0]).reference, clips[1].audio)
+        assert np.array_equal(systems.TextToSpeech(tts, Corpus(data), 1)(clips[0]).reference, clips[1].audio)
 
     def test_a_text_that_cannot_rank_its_candidates_takes_the_first(self, tts, data, monkeypatch):
         monkeypatch.undo()
         monkeypatch.setattr(WordErrors, "__init__", lambda self, models: None)
         clip = next(Corpus(data).clips(24_000))._replace(text="[Illustration.]")
-        (_, best), (_, first), _ = synthesis.TextToSpeech(tts, Corpus(data), candidates=2)(clip).audio
+        (_, best), (_, first), _ = systems.TextToSpeech(tts, Corpus(data), candidates=2)(clip).audio
         assert best is first
 
     def test_table_2(self, lace, tts, data, tmp_path):

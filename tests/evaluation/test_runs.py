@@ -8,8 +8,8 @@ import soundfile
 
 from lace_hf.cli.main import run
 from lace_hf.evaluation.corpus import Corpus
+from lace_hf.evaluation.metrics import MetricModels
 from lace_hf.evaluation.runner import Evaluator
-from lace_hf.evaluation.scorers import MetricModels
 from lace_hf.evaluation.systems import Codec
 from tests.helpers.launching import launch
 from tests.helpers.signals import speech

@@ -11,10 +11,10 @@ from torch.nn import functional as F
 
 import lace_hf
 from lace_hf.backbones.registry import BACKBONES
+from lace_hf.devices import open_graph
 from lace_hf.export import export_decoder
 from lace_hf.export.models import export_model
 from lace_hf.quantization.quantizer import Quantizer, Stack
-from lace_hf.utils.onnx_runtime import open_graph
 from tests.helpers import ROOT
 from tests.helpers.own_backbone import Branching, OwnBackbone, own_codec
 from tests.helpers.signals import speech

@@ -15,12 +15,12 @@ import lace_hf
 from lace_hf.backbones.registry import BACKBONES
 from lace_hf.cli.main import run
 from lace_hf.codec.fingerprint import weights_digest
+from lace_hf.devices import open_graph
 from lace_hf.export import models
-from lace_hf.export.graphs import write_graph
+from lace_hf.export.graph import write_graph
 from lace_hf.export.models import export_model
-from lace_hf.tts import exported
-from lace_hf.tts.generation_settings import generation_config_for
-from lace_hf.utils.onnx_runtime import open_graph
+from lace_hf.tts import onnx_model
+from lace_hf.tts.sampling import generation_config_for
 from tests.helpers.language_models import tiny_lm
 from tests.helpers.own_backbone import Branching, own_codec
 from tests.helpers.signals import speech
@@ -59,7 +59,7 @@ def voice(folder):
     ],
 )
 def test_it_speaks_as_the_torch_model_does(small, voice, settings, monkeypatch):
-    monkeypatch.setattr(exported, "_LEAST_CAPACITY", 4)
+    monkeypatch.setattr(onnx_model, "_LEAST_CAPACITY", 4)
     expected, found = (list(lace_hf.speak(model, TEXT, seed=3, **settings)) for model in (small, voice))
     assert [part.stop_reason for part in found] == [part.stop_reason for part in expected]
     audio = np.concatenate([part.audio for part in found])

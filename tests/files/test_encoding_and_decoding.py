@@ -11,9 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lace_hf import decode_file, describe_file, encode_file, expand_codes
-from lace_hf.audio import resample_stream, resampled_length
-from lace_hf.format import Block, Header, LaceFileError, LaceReader, Trailer
-from lace_hf.format.boundaries import pack_ends
+from lace_hf.audio.samples import resample_stream, resampled_length
+from lace_hf.format.bits import pack_ends
+from lace_hf.format.contents import Block, Header, LaceFileError, Trailer
+from lace_hf.format.reader import LaceReader
 from tests.helpers.recordings import Pipe, read_all, recording, voice
 from tests.helpers.signals import speech
 from tests.helpers.tiny_models import tiny_codec
@@ -181,7 +182,7 @@ def bomb(codec, seconds):
     header = Header(768_000, 8, 24_000, 320, 32, 1, 255, True, codec.fingerprint(), "")
     ends = np.broadcast_to(np.arange(75 * seconds) % 255 == 254, (8, 1, 75 * seconds))
     # Our writer would fill the file up to an honest size.
-    with mock.patch("lace_hf.format.version2.most_samples", return_value=2**60):
+    with mock.patch("lace_hf.format.records.most_samples", return_value=2**60):
         return file_of(header, [Block(0, np.zeros(ends.shape, int), ends)], Trailer(768_000 * seconds))
 
 

@@ -11,7 +11,7 @@ import torch
 
 from lace_hf import decode_file, encode_file
 from lace_hf.cli.main import run
-from lace_hf.format import LaceFileError
+from lace_hf.format.contents import LaceFileError
 from tests.helpers.recordings import Pipe
 from tests.helpers.signals import speech
 from tests.helpers.tiny_models import tiny_codec

@@ -10,8 +10,8 @@ import torch
 from pesq import pesq
 
 from lace_hf import decode_file, describe_file, encode_file
-from lace_hf.files.streams import to_channels, to_streams
-from lace_hf.format import Block, Header
+from lace_hf.files.stereo import to_channels, to_streams
+from lace_hf.format.contents import Block, Header
 from tests.helpers.recordings import read_all, recording, voice
 
 # The second voice is the first, later and slower.

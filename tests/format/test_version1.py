@@ -4,7 +4,8 @@ import io
 
 import pytest
 
-from lace_hf.format import Damage, LaceFileError, LaceReader
+from lace_hf.format.contents import Damage, LaceFileError
+from lace_hf.format.reader import LaceReader
 from tests.helpers.version1_files import bits, codes, version1_file
 
 TOKENS = [

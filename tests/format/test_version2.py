@@ -9,10 +9,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lace_hf.format import Block, Damage, LaceFileError, LaceReader, Trailer
-from lace_hf.format.bitpacking import pack, packed_size, unpack
-from lace_hf.format.boundaries import pack_ends, unpack_ends
-from lace_hf.format.version2 import record
+from lace_hf.format.bits import pack, pack_ends, packed_size, unpack, unpack_ends
+from lace_hf.format.contents import Block, Damage, LaceFileError, Trailer
+from lace_hf.format.reader import LaceReader
+from lace_hf.format.records import record
 from tests.helpers.recordings import Pipe
 from tests.helpers.version2_files import BLOCKS, HEADER, TAGS, TRAILER, file_of
 

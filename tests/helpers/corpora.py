@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import soundfile
 
-from lace_hf.audio import read_mono
+from lace_hf.audio.reader import read_mono
 from lace_hf.cli.main import run
 from tests.helpers.signals import speech
 from tests.helpers.tiny_models import tiny_codec

@@ -24,8 +24,8 @@ from transformers import (
 )
 
 from lace_hf.cli.main import run
-from lace_hf.listening.key import Key
-from lace_hf.listening.ratings import checksum
+from lace_hf.evaluation.listening.key import Key
+from lace_hf.evaluation.listening.scores import checksum
 from lace_hf.training.catalog import kind_of
 from tests.helpers import ROOT
 from tests.helpers.corpora import TEXTS, write_parquet

@@ -7,7 +7,7 @@ import numpy as np
 import soundfile
 import soxr
 
-from lace_hf.audio import open_audio
+from lace_hf.audio.reader import open_audio
 from tests.helpers.signals import speech
 
 

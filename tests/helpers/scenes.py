@@ -16,7 +16,7 @@ from pystoi import stoi
 from scipy import signal
 
 import lace_hf
-from lace_hf.audio import Samples
+from lace_hf.audio.samples import Samples
 
 RATE = 24_000
 MOST_STOI_LOSS = 0.05

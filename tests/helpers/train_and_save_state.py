@@ -4,13 +4,12 @@ import sys
 
 import torch
 
-from lace_hf.quantization.averages import update_codebooks
 from lace_hf.quantization.codebooks import EuclideanCodebook
-from lace_hf.quantization.losses import Assignment
+from lace_hf.quantization.losses import Assignment, update_codebooks
 from lace_hf.training.codec.recipe import CodecRecipe
 from lace_hf.training.codec.task import CodecTask
-from lace_hf.training.loop.recipe import read_recipe
-from lace_hf.training.loop.trainer import train
+from lace_hf.training.recipe import read_recipe
+from lace_hf.training.trainer import train
 
 
 def learn_once(rows):

@@ -12,8 +12,8 @@ from accelerate.state import AcceleratorState
 
 from lace_hf.training.codec.recipe import CodecRecipe
 from lace_hf.training.codec.task import CodecTask
-from lace_hf.training.loop.recipe import read_recipe
-from lace_hf.training.loop.trainer import train
+from lace_hf.training.recipe import read_recipe
+from lace_hf.training.trainer import train
 from lace_hf.training.tts.recipe import TTSRecipe
 from lace_hf.training.tts.task import TTSTask
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from lace_hf.segmentation.durations import stack_padded
+from lace_hf.quantization.segments import stack_padded
 
 SPEECH = ("audio_codes", "durations", "phoneme_moves")
 

@@ -4,8 +4,8 @@ import io
 
 import numpy as np
 
-from lace_hf.format import Block, Header, LaceWriter, Trailer
-from lace_hf.format.contents import NO_CODE, StereoParameters
+from lace_hf.format.contents import NO_CODE, Block, Header, StereoParameters, Trailer
+from lace_hf.format.records import LaceWriter
 
 HEADER = Header(24_000, 2, 24_000, 320, 1024, 2, 4, True, "00112233445566778899aabb", "lace-mini", pairs=((0, 1),))
 TAGS = {"title": "é"}

@@ -12,11 +12,11 @@ import torch
 import lace_hf
 from lace_hf.cli.main import run
 from lace_hf.data.token_sets import read_tokens
-from lace_hf.format import LaceReader
-from lace_hf.format.fields import number
-from lace_hf.format.payloads import pack_block
-from lace_hf.segmentation import Plan
-from lace_hf.segmentation.dp import cheapest_ends
+from lace_hf.format.bits import number
+from lace_hf.format.reader import LaceReader
+from lace_hf.format.records import pack_block
+from lace_hf.quantization.dp import cheapest_ends
+from lace_hf.quantization.segments import Plan
 from tests.helpers.signals import speech
 from tests.helpers.tiny_models import TINY, tiny_codec
 

@@ -3,9 +3,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from lace_hf.quantization.averages import update_codebooks
 from lace_hf.quantization.codebooks import EuclideanCodebook
-from lace_hf.quantization.losses import Assignment
+from lace_hf.quantization.losses import Assignment, update_codebooks
 from tests.helpers.signals import speech
 from tests.helpers.tiny_models import tiny_codec
 
@@ -100,7 +99,7 @@ def test_a_non_finite_batch_teaches_nothing():
 def test_a_layer_that_did_not_run_is_in_the_message_but_stays_as_it_is(monkeypatch):
     codec, sizes = tiny_codec().train(), []
     others = SimpleNamespace(is_initialized=lambda: True, get_rank=int, all_reduce=lambda sent: sizes.append(len(sent)))
-    monkeypatch.setattr("lace_hf.quantization.averages.distributed", others)
+    monkeypatch.setattr("lace_hf.quantization.losses.distributed", others)
     for depth in (1, 3, 4):
         before = [layer.usage.clone() for layer in codec.codebooks]
         codec(speech(4800)[None, None], num_quantizers=depth)

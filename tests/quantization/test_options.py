@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 from transformers import AutoModel
 
 from lace_hf import LaceCodecConfig, load_codec
+from lace_hf.cli.flags import codec_options
 from lace_hf.cli.main import parse
-from lace_hf.cli.options import codec_options
 from lace_hf.data.token_sets import read_tokens
 from lace_hf.quantization.options import CONTROL_NAMES, OPTION_NAMES, Control, OptionFields
 from lace_hf.quantization.resolution import from_record

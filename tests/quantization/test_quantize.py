@@ -5,11 +5,11 @@ import torch
 import lace_hf
 from lace_hf.quantization.bitrate import count_bits
 from lace_hf.quantization.codebooks import EuclideanCodebook
+from lace_hf.quantization.lace import SEGMENTERS
 from lace_hf.quantization.losses import straight_through_pass
 from lace_hf.quantization.options import MAX_FRAMES, Options
 from lace_hf.quantization.quantizer import Quantizer, Stack, split_items
-from lace_hf.segmentation import SEGMENTERS
-from lace_hf.segmentation.durations import expand
+from lace_hf.quantization.segments import expand
 from tests.helpers.tiny_models import fill_codebooks
 
 

@@ -3,8 +3,7 @@
 import pytest
 import torch
 
-from lace_hf.training.codec.adversary import Adversary, AdversaryRecipe, load_published
-from lace_hf.training.codec.discriminators import DISCRIMINATORS
+from lace_hf.training.codec.adversary import DISCRIMINATORS, Adversary, AdversaryRecipe, load_published
 from lace_hf.training.codec.losses import MelLoss, feature_matching, least_squares
 from tests.helpers.published import espnet_discriminator, espnet_module
 from tests.helpers.signals import speech

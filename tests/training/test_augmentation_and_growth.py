@@ -7,14 +7,14 @@ import pytest
 import torch
 
 from lace_hf import LaceCodecModel
-from lace_hf.backbones.convnext import Block
-from lace_hf.backbones.magnitudes import compressed_magnitudes, missing_detail
-from lace_hf.backbones.phase import Stft
+from lace_hf.backbones.spectral.backbone import Block
+from lace_hf.backbones.spectral.magnitudes import compressed_magnitudes, missing_detail
+from lace_hf.backbones.spectral.phase import Stft
 from lace_hf.training.codec import sounds
+from lace_hf.training.codec.model import grow
 from lace_hf.training.codec.recipe import CodecRecipe
-from lace_hf.training.codec.start import grow
 from lace_hf.training.codec.task import CodecTask
-from lace_hf.training.loop.recipe import read_recipe
+from lace_hf.training.recipe import read_recipe
 from tests.helpers import ROOT
 from tests.helpers.signals import speech
 from tests.helpers.tiny_models import tiny_codec

@@ -7,10 +7,10 @@ from transformers import AutoModel
 import lace_hf
 from lace_hf import load_codec
 from lace_hf.quantization.paper import TABLE_1_ROWS
-from lace_hf.training.codec.discriminators import DISCRIMINATORS
+from lace_hf.training.codec.adversary import DISCRIMINATORS
 from lace_hf.training.codec.recipe import CodecRecipe
 from lace_hf.training.codec.task import CodecTask
-from lace_hf.training.loop.recipe import read_recipe
+from lace_hf.training.recipe import read_recipe
 from tests.helpers.launching import CONFIGS, curve, from_scratch, small_codec_run, tracked, train_here
 from tests.helpers.published import espnet_state, pack_espnet, transformers_codec
 from tests.helpers.tiny_models import tiny_codec

@@ -14,13 +14,13 @@ import soundfile
 import torch
 
 from lace_hf import LacePhonemeTokenizer
-from lace_hf.audio import read_mono
+from lace_hf.audio.reader import read_mono
 from lace_hf.data.rows import COLUMNS
 from lace_hf.data.speech import load_speech
 from lace_hf.data.token_sets import read_tokens
 from lace_hf.training.codec.crops import CropRecipe, crop_batches
 from lace_hf.training.codec.splits import load_splits
-from lace_hf.training.loop.recipe import read_recipe
+from lace_hf.training.recipe import read_recipe
 from lace_hf.training.tts.recipe import TTSRecipe
 from lace_hf.training.tts.task import TTSTask
 from lace_hf.training.tts.utterances import with_phonemes

@@ -8,7 +8,7 @@ import yaml
 
 from lace_hf.data.token_sets import tokenize_corpus
 from lace_hf.training.codec.recipe import CodecRecipe
-from lace_hf.training.loop.recipe import read_recipe
+from lace_hf.training.recipe import read_recipe
 from lace_hf.training.tts.recipe import TTSRecipe
 from tests.helpers.launching import CONFIGS, launch, small_codec_run
 from tests.helpers.tiny_models import SMALL_MODEL, TINY, tiny_codec, tiny_tts

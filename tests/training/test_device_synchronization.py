@@ -7,11 +7,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from lace_hf.segmentation import SEGMENTERS
+from lace_hf.quantization.lace import SEGMENTERS
 from lace_hf.training.codec.recipe import CodecRecipe
 from lace_hf.training.codec.task import CodecTask
-from lace_hf.training.loop.recipe import read_recipe
-from lace_hf.training.loop.trainer import train
+from lace_hf.training.recipe import read_recipe
+from lace_hf.training.trainer import train
 from tests.helpers.launching import CONFIGS, from_scratch, small_codec_run
 from tests.helpers.waits import GPU, AsOnGPU
 
@@ -48,7 +48,7 @@ def test_a_step_makes_one_all_reduce_and_one_round_trip_per_layer(
             one, two = itertools.islice(super().batches(first, rank, world_size), 2)
             yield one
             gpu.waits.clear()
-            monkeypatch.setattr("lace_hf.quantization.averages.distributed", others)
+            monkeypatch.setattr("lace_hf.quantization.losses.distributed", others)
             monkeypatch.setattr("accelerate.Accelerator.reduce", lambda _, loss: all_reduces.append("loss") or loss)
             yield two
             raise EOFError

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from lace_hf.data.token_sets import read_tokens
-from lace_hf.training.loop.record import checkpoint_steps
+from lace_hf.training.record import checkpoint_steps
 from tests.helpers.corpora import tokenize
 from tests.helpers.launching import CONFIGS, from_scratch, launch, launched, small_codec_run
 from tests.helpers.signals import speech

@@ -4,13 +4,12 @@ import pytest
 import yaml
 
 from lace_hf import LaceCodecConfig
+from lace_hf.training.codec.model import build_codec
 from lace_hf.training.codec.recipe import CodecRecipe
-from lace_hf.training.codec.start import build_codec
 from lace_hf.training.codec.task import CodecTask
-from lace_hf.training.loop.optimizers import learning_rate
-from lace_hf.training.loop.recipe import read_recipe
-from lace_hf.training.loop.record import SUMMARY
-from lace_hf.training.loop.revisions import Revisions
+from lace_hf.training.recipe import read_recipe
+from lace_hf.training.record import SUMMARY, Revisions
+from lace_hf.training.trainer import learning_rate
 from tests.helpers.launching import CONFIGS, small_codec_run
 from tests.helpers.subprocesses import run_python
 

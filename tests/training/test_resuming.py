@@ -10,8 +10,8 @@ from accelerate import Accelerator
 from safetensors.torch import load_file, save_file
 
 from lace_hf.training.codec.recipe import CodecRecipe
-from lace_hf.training.loop.recipe import read_recipe
-from lace_hf.training.loop.record import checkpoint_steps, contradictions
+from lace_hf.training.recipe import read_recipe
+from lace_hf.training.record import checkpoint_steps, contradictions
 from lace_hf.training.tts.recipe import TTSRecipe
 from lace_hf.tts.loading import load_model
 from tests.helpers.corpora import tokenize
@@ -143,7 +143,7 @@ def test_float16_finds_its_loss_scale_and_resumes_with_it(tiny_run, tmp_path, mo
             self.native_amp = True
             self.scaler = torch.amp.GradScaler("cpu", 2.0**40, backoff_factor=2**-12, growth_interval=2)
 
-    monkeypatch.setattr("lace_hf.training.loop.trainer.Accelerator", InFloat16)
+    monkeypatch.setattr("lace_hf.training.trainer.Accelerator", InFloat16)
     run = tmp_path / "run"
     unbroken = assert_resumes_exactly([*tiny_run, "mixed_precision=fp16"], run, first=5, last=8)
     assert "step 1: skipped" in capsys.readouterr().out

@@ -9,9 +9,9 @@ import pytest
 import torch
 import yaml
 
-from lace_hf.training.loop.recipe import Recipe, read_recipe
-from lace_hf.training.loop.record import checkpoint_steps
-from lace_hf.training.loop.trainer import Task, Validation, train
+from lace_hf.training.recipe import Recipe, read_recipe
+from lace_hf.training.record import checkpoint_steps
+from lace_hf.training.trainer import Task, Validation, train
 
 
 class Line(Task):

@@ -9,7 +9,7 @@ import torch
 import lace_hf
 from lace_hf.cli.main import run
 from lace_hf.training import catalog
-from lace_hf.training.check import Needs
+from lace_hf.training.rehearsal import Needs
 from tests.helpers.language_models import tiny_lm
 from tests.helpers.launching import CONFIGS, fresh_accelerator, from_scratch, small_codec_run
 from tests.helpers.stand_in_hub import serving

@@ -12,10 +12,10 @@ import lace_hf
 from lace_hf.cli.main import run
 from lace_hf.codec.fingerprint import weights_digest
 from lace_hf.data.speech import load_speech
-from lace_hf.training.loop.recipe import read_recipe
-from lace_hf.training.loop.revisions import Revisions
+from lace_hf.training.recipe import read_recipe
+from lace_hf.training.record import Revisions
+from lace_hf.training.tts.model import start_of
 from lace_hf.training.tts.recipe import TTSRecipe
-from lace_hf.training.tts.start import start_of
 from lace_hf.training.tts.task import TTSTask
 from tests.helpers import ROOT
 from tests.helpers.commands import publish

@@ -9,14 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import lace_hf
-from lace_hf.audio import read_mono
+from lace_hf.audio.reader import read_mono
 from lace_hf.cli.main import run
 from lace_hf.codec.fingerprint import weights_digest
 from lace_hf.data.token_sets import read_tokens
-from lace_hf.training.loop.optimizers import learning_rate
-from lace_hf.training.loop.recipe import read_recipe
-from lace_hf.training.tts.aligner import Aligner
-from lace_hf.training.tts.emissions import CodeCounts, LatentMeans, Utterance
+from lace_hf.training.recipe import read_recipe
+from lace_hf.training.trainer import learning_rate
+from lace_hf.training.tts.aligner import Aligner, CodeCounts, LatentMeans, Utterance
 from lace_hf.training.tts.recipe import TTSRecipe
 from lace_hf.training.tts.task import TTSTask
 from tests.helpers.corpora import TEXTS, tokenize

@@ -9,7 +9,8 @@ from transformers import CompileConfig, GenerationConfig, TopPLogitsWarper
 
 from lace_hf import PAPER_SAMPLING
 from lace_hf.cli.main import run
-from lace_hf.tts import few_rows, stepping
+from lace_hf.tts import heads
+from lace_hf.tts import step as stepping
 from lace_hf.tts.sampling import Noise, Sampling, sample, sample_codes, sample_durations, sample_transitions
 from tests.helpers.signals import speech
 from tests.helpers.tiny_models import HOP, SMALL_MODEL, biased, tiny_tts
@@ -137,8 +138,8 @@ def test_a_tracking_model_ends_when_it_has_passed_its_text_and_not_before():
 def test_the_faster_products_for_a_few_rows_change_neither_the_logits_nor_the_model(any_tts, monkeypatch):
     inputs = prompt() | {"guidance_scale": 2, "do_sample": False, "max_new_tokens": 4, "output_scores": True}
     expected, classes = any_tts.generate(**inputs).scores, list(map(type, any_tts.modules()))
-    monkeypatch.setattr(few_rows, "_LEAST_WEIGHTS", 1)
-    assert type(few_rows.for_few_rows(any_tts, 2).duration_head) is not torch.nn.Linear
+    monkeypatch.setattr(heads, "_LEAST_WEIGHTS", 1)
+    assert type(heads.for_few_rows(any_tts, 2).duration_head) is not torch.nn.Linear
     torch.testing.assert_close(any_tts.generate(**inputs).scores, expected, atol=1e-3, rtol=1e-4)
     assert list(map(type, any_tts.modules())) == classes
 

@@ -9,15 +9,15 @@ import torch
 from transformers import AutoModelForCausalLM, pipeline
 
 import lace_hf
-from lace_hf.audio import read_mono
+from lace_hf.audio.reader import read_mono
 from lace_hf.cli.main import run
 from lace_hf.codec.fingerprint import weights_digest
-from lace_hf.evaluation.scorers import MetricModels, Pair, Unavailable, WordErrors
-from lace_hf.evaluation.waveforms import pitch
-from lace_hf.training.loop.recipe import read_recipe
+from lace_hf.evaluation.metrics import MetricModels, Pair, Unavailable, WordErrors
+from lace_hf.training.recipe import read_recipe
 from lace_hf.training.tts.recipe import TTSRecipe
 from lace_hf.tts.sampling import Sampling
 from tests.helpers import ROOT
+from tests.helpers.tones import pitch
 
 TEXTS = ["The children walked to school in the morning.", "Please open the window before you leave the house."]
 

@@ -6,9 +6,9 @@ from torch.nn import functional as F
 from transformers import AutoModelForCausalLM, AutoProcessor
 
 from lace_hf import LaceTTSConfig, LaceTTSForCausalLM
-from lace_hf.segmentation.durations import stack_padded
-from lace_hf.tts.codes import CodeTables
-from lace_hf.tts.delay import apply_delay, undo_delay
+from lace_hf.quantization.segments import stack_padded
+from lace_hf.tts.heads import CodeTables
+from lace_hf.tts.sequences import apply_delay, undo_delay
 from tests.helpers.signals import speech
 from tests.helpers.subprocesses import run_python
 from tests.helpers.tiny_models import SMALL_MODEL, tiny_tts

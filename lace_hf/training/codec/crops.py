@@ -12,7 +12,8 @@ import soxr
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from ...audio import AudioSource, Samples, mix_down, open_audio
+from ...audio.reader import AudioSource, mix_down, open_audio
+from ...audio.samples import Samples
 from ...data.cells import row_groups
 from ...data.rows import Row
 from ...data.speech import LIBRITTS, Speech

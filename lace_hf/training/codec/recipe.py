@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...quantization.paper import TABLE_1_ROWS
-from ...utils.names import check_names
-from ..loop.recipe import Recipe
+from ...utils import check_names
+from ..recipe import Recipe
 from .adversary import GENERATOR_TERMS, AdversaryRecipe
 from .crops import CropRecipe
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torchaudio.functional import fftconvolve
 
-from ...audio import Samples
+from ...audio.samples import Samples
 
 Synthesizer = Callable[[np.random.Generator, int, int], Samples]
 """Takes a generator, a length in samples and a sampling rate."""

@@ -12,11 +12,12 @@ import pyarrow as pa
 import soundfile
 from torch import distributed
 
-from ...audio import AudioSource, Samples, open_audio, read_mono
+from ...audio.reader import AudioSource, open_audio, read_mono
+from ...audio.samples import Samples
 from ...data.cells import CELL
+from ...data.layouts import is_split_name, matching_splits
 from ...data.rows import Row
 from ...data.speech import Speech, is_on_hub, load_speech, splits_of
-from ...data.splits import is_split_name, matching_splits
 from ...data.unreadable import SkippedClip, try_read, warn_skipped
 from .crops import CropRecipe
 

@@ -14,17 +14,14 @@ import torch
 from ...codec.calibration import calibrate_threshold
 from ...data.speech import hub_id_of
 from ...quantization.losses import QuantizerSample
-from ...quantization.options import Overrides
-from ...segmentation import SIMILARITY_SEGMENTERS
-from ..loop.checksums import speech_checksums
-from ..loop.optimizers import learning_rate
-from ..loop.revisions import Revisions
-from ..loop.trainer import Task, Validation
+from ...quantization.options import SIMILARITY_SEGMENTERS, Overrides
+from ..record import Revisions, speech_checksums
+from ..trainer import Task, Validation, learning_rate
 from .crops import crop_batches
 from .losses import MelLoss, Teacher
+from .model import build_adversary, build_codec, freeze
 from .recipe import MODEL_TERMS, CodecRecipe
 from .splits import load_splits, validation_audio
-from .start import build_adversary, build_codec, freeze
 
 _LOGGED_CLIPS = 4
 # The longest window of any loss or discriminator.

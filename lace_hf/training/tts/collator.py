@@ -9,14 +9,13 @@ import datasets
 import numpy as np
 import torch
 
-from ...cards.credits import DATASET, add_credits
 from ...data.token_sets import read_tokens
-from ...tts.losses import IGNORED
-from ...tts.modeling_lace_tts import LaceTTSForCausalLM
+from ...hub.credits import DATASET, add_credits
+from ...tts.modeling_lace_tts import IGNORED, LaceTTSForCausalLM
 from ...tts.processing_lace_tts import REFERENCE_SECONDS
-from .items import by_speaker, item_of, stack_items
-from .start import check_fit
-from .transitions import ForcedAligner, Row, to_learn_from
+from .aligner import ForcedAligner, Row, to_learn_from
+from .model import check_fit
+from .utterances import by_speaker, item_of, stack_items
 
 _COLUMNS = ("text", "audio_codes", "durations")
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..loop.recipe import Recipe
-from .decoder import DecoderRecipe
+from ..recipe import Recipe
+from .decoder_tuning import DecoderRecipe
 from .utterances import UtteranceRecipe
 
 

@@ -14,14 +14,13 @@ import torch
 from ...data.token_sets import read_tokens
 from ...tts.modeling_lace_tts import LaceTTSForCausalLM
 from ...tts.processing_lace_tts import REFERENCE_SECONDS
-from ...utils.names import check_names
-from ..loop.checksums import utterance_checksums
-from ..loop.revisions import Revisions
-from ..loop.trainer import Task, Validation
-from .decoder import DecoderTuner
+from ...utils import check_names
+from ..record import Revisions, utterance_checksums
+from ..trainer import Task, Validation
+from .aligner import ForcedAligner, to_learn_from
+from .decoder_tuning import DecoderTuner
+from .model import check_fit, start_of
 from .recipe import TTSRecipe
-from .start import check_fit, start_of
-from .transitions import ForcedAligner, to_learn_from
 from .utterances import Utterances, at_speeds, with_phonemes
 
 _PROMPT = ("input_ids", "attention_mask", "reference_codes", "reference_durations")

@@ -2,8 +2,7 @@
 
 import re
 
-from .numerals import cardinal, ordinal, pair, year
-from .rules import PHRASE_END, Match, Rule, any_of, follows, letters, precedes, table
+from .rules import PHRASE_END, Match, Rule, any_of, cardinal, follows, letters, ordinal, pair, precedes, table, year
 
 # `calendar` would give them in the language of the machine.
 MONTHS = "January|February|March|April|May|June|July|August|September|October|November|December"

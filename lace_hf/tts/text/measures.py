@@ -3,8 +3,20 @@
 import math
 import re
 
-from .numerals import NUMBER, cardinal, ordinal
-from .rules import PHRASE_END, PLURAL_NOUN, Match, Rule, any_of, follows, letters, precedes, table
+from .rules import (
+    NUMBER,
+    PHRASE_END,
+    PLURAL_NOUN,
+    Match,
+    Rule,
+    any_of,
+    cardinal,
+    follows,
+    letters,
+    ordinal,
+    precedes,
+    table,
+)
 
 _PREFIXES = table("n nano, μ micro, µ micro, m milli, c centi, k kilo, K kilo, M mega, G giga, T tera, P peta")
 # Each unit has the prefixes that it is used with, as any others make a word or another abbreviation.

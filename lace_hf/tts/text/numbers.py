@@ -5,8 +5,22 @@ import unicodedata
 
 from .dates import MONTHS
 from .measures import CURRENCY, MEASURE, UNIT
-from .numerals import NUMBER, cardinal, digits, ordinal, year
-from .rules import PHRASE_END, PLURAL_NOUN, Match, Rule, any_of, follows, letters, precedes, table
+from .rules import (
+    NUMBER,
+    PHRASE_END,
+    PLURAL_NOUN,
+    Match,
+    Rule,
+    any_of,
+    cardinal,
+    digits,
+    follows,
+    letters,
+    ordinal,
+    precedes,
+    table,
+    year,
+)
 
 _PHONE = (
     r"(?<![\w)])\+\d{1,3}(?!(?: \d{3})* 000\b)(?:[ .-]?\(\d{1,4}\))?(?:[ .-]?\d){7,12}\b"

@@ -7,7 +7,7 @@ import re
 import threading
 from typing import Any
 
-from ...utils.extras import needs_extra
+from ...utils import needs_extra
 
 _LIBRARY_VARIABLE = "PHONEMIZER_ESPEAK_LIBRARY"
 # espeak-ng keeps its state in globals, so threads take turns.

@@ -3,8 +3,7 @@
 import re
 import unicodedata
 
-from .numerals import NUMBER
-from .rules import Match, Rule, apply, letters, table
+from .rules import NUMBER, Match, Rule, apply, letters, table
 
 GREEK = r"(?<![\u0370-\u03ff])[\u0391-\u03c9](?![\u0370-\u03ff])"
 

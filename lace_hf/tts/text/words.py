@@ -2,8 +2,7 @@
 
 import re
 
-from .numerals import cardinal, ordinal
-from .rules import PHRASE_END, Match, Rule, any_of, follows, letters, precedes, table
+from .rules import PHRASE_END, Match, Rule, any_of, cardinal, follows, letters, ordinal, precedes, table
 
 _ANYWHERE = table(
     """vs versus, e.g for example, i.e that is, E.g For example, etc et cetera, approx approximately, Jr junior,

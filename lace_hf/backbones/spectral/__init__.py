@@ -1,0 +1,1 @@
+"""The bundled codecs' backbone, which works on the magnitudes of a spectrogram."""

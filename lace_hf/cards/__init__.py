@@ -1,1 +1,0 @@
-"""Model cards, and the credit that a model carries from one training run to the next."""

@@ -1,0 +1,253 @@
+"""Encoding and decoding a folder. Each file is converted, kept as up to date, or named as skipped or failed."""
+
+import hashlib
+import os
+import sys
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+
+from tqdm.auto import tqdm
+
+from ..atomic import keep_private
+from ..audio.listing import AUDIO_SUFFIXES, list_files
+from ..audio.reader import NoAudioStreamError, TrackError, open_audio
+from ..audio.tags import without_location
+from ..byte_io import hash_file, open_input, status_of
+from ..codec.modeling_lace_codec import LaceCodecModel
+from ..format.contents import Header
+from ..format.reader import LaceReader
+from ..quantization.options import Options
+from ..utils import printable
+from .decoder import Request
+from .description import describe_file, known_fault
+from .encoder import settings_for
+from .marks import State, read_mark
+
+# lace-small had 24 `phase_iterations` in 0.2, and so another digest. It gave the same tokens, and audio as good.
+_DIGESTS_IN_0_2 = {"7013e366": "b2a4e7d8"}
+_HAS_LOCATION = "says where it was recorded, and --keep-location was not given"
+
+
+def read_header(path: Path) -> Header:
+    """The header of a .lace file."""
+    with open_input(path) as stream:
+        return LaceReader(stream, stream.label).header
+
+
+def why_encode_again(
+    target: Path,
+    source: Path,
+    codec: LaceCodecModel,
+    options: Options,
+    chunk_frames: int,
+    track: int | None,
+    keep_location: bool,
+) -> str | None:
+    """None if `target` is a whole .lace file of this very source, with this model and these options."""
+    try:
+        facts = describe_file(target)
+    except ValueError:
+        return "is not a whole .lace file"
+    if not facts["source_hash"]:
+        return "is of format version 1, which does not record its source"
+    if facts["source_hash"] != hash_file(source):
+        return "was made from other audio"
+    settings = facts["settings"]
+    if fault := known_fault(settings):
+        return fault
+    if not keep_location and facts["tags"] != without_location(facts["tags"]):
+        return _HAS_LOCATION
+    expected = settings_for(codec, options, track, keep_location)
+    # Before 0.4, a file stored the decoding digest.
+    if settings.get("weights") in _decoding_digests(codec):
+        settings["weights"] = expected["weights"]
+    if facts["fingerprint"] not in codec.fingerprints() or settings.get("weights") != expected["weights"]:
+        return "was made with another model"
+    wanted = vars(options) | {"chunk_frames": chunk_frames, "has_gains": options.normalize}
+    if settings != expected or any(facts.get(name, value) != value for name, value in wanted.items()):
+        return "was made with other settings"
+    return None
+
+
+def decoding_marks(source: Path, codec: LaceCodecModel, request: Request) -> list[str]:
+    """The name for the bytes of a .lace file together with how they are decoded, and then any older name for that."""
+    source_hash = hash_file(source)
+    settings: list[object] = [float(codec.config.texture), float(request.start), request.end]
+    if request.keep_location:
+        settings.append("keep_location")
+    facts = [(source_hash, digest, *settings) for digest in _decoding_digests(codec)]
+    return [hashlib.blake2b(repr(each).encode(), digest_size=8).hexdigest() for each in facts]
+
+
+def why_decode_again(target: Path, source: Path, marks: list[str], keep_location: bool) -> str | None:
+    """None if `target` is whole and has such a mark. One that must never be replaced is a `FileExistsError`."""
+    found, state = read_mark(target)
+    if state is State.FOREIGN:
+        what = "has been edited" if found else "was not written by this command"
+        raise FileExistsError(f"{target} {what}, so it stays. Move it, or choose another folder.")
+    if state is State.CUT_SHORT:
+        fault = "is not whole"
+    elif found not in marks:
+        fault = "was decoded from another file, or with other settings"
+    elif not keep_location and _has_location(target):  # Releases before 0.4 copied it unasked.
+        fault = _HAS_LOCATION
+    else:
+        return None
+    # A decoded file may have become the only copy, and been encoded in its turn.
+    if _source_hash(source) == hash_file(target):
+        raise FileExistsError(f"{target} is the recording that {source} was made from, so it stays.")
+    return fault
+
+
+def _has_location(path: Path) -> bool:
+    with open_audio(path) as audio:
+        return audio.properties.tags != without_location(audio.properties.tags)
+
+
+def _decoding_digests(codec: LaceCodecModel) -> list[str]:
+    digest = codec.decoding_digest()
+    return [digest, _DIGESTS_IN_0_2[digest]] if digest in _DIGESTS_IN_0_2 else [digest]
+
+
+def _source_hash(path: Path) -> str | None:
+    with open_input(path) as stream:
+        reader = LaceReader(stream, stream.label)
+        for _ in reader:
+            pass
+        return reader.trailer.source_hash if reader.trailer else None
+
+
+class FolderJob:
+    """The files of `source` that `why_skip` has nothing against, each with its place under `target`.
+
+    Attributes:
+        paths: The outputs, by their inputs.
+    """
+
+    def __init__(self, source: Path, target: Path, suffix: str, why_skip: Callable[[Path], str | None]) -> None:
+        if target.exists() and not target.is_dir():
+            raise NotADirectoryError(f"The input is a folder, so the output must be one. {target} is not.")
+        self.source, self.target, self.listing = source, target, list_files(source)
+        files = []
+        for path in tqdm(self.listing.files, "Looking", unit="file", delay=2, leave=False):
+            if reason := ("it is not a regular file" if _is_special(path) else why_skip(path)):
+                self.listing.skipped[path] = reason
+            else:
+                files.append(path)
+        self.paths = output_paths(files, source, target, suffix)
+        # Where both share a folder, the outputs of an earlier run are not worth a mention.
+        outputs = {os.path.realpath(path) for path in self.paths.values()}
+        for path in [path for path in self.listing.skipped if os.path.realpath(path) in outputs]:
+            del self.listing.skipped[path]
+
+    def run(
+        self,
+        convert: Callable[[Path, Path], object],
+        why_again: Callable[[Path, Path], str | None],
+        force: bool,
+        other_inputs: list[Path],
+    ) -> str:
+        """Convert each file that needs it, and return a summary. A failed or stale one is an error at the end.
+
+        Args:
+            convert: Takes an input and its output, which it may replace.
+            why_again: Takes the same. Says what is wrong with the output that exists, if anything.
+        """
+        counts = Counter({"skipped": len(self.listing.skipped), "failed": len(self.listing.unreadable)})
+        for path, reason in sorted(self.listing.skipped.items()):
+            _say(f"{path} is skipped: {reason}.")
+        for path, reason in self.listing.unreadable.items():
+            _say(f"{path} is left out. It cannot be listed: {reason}.")
+        for source, target in self.paths.items():
+            if (older := target.with_name(source.stem + target.suffix)) != target and older.exists():
+                _say(f"{older} stays as it is. {source} now shares that name, so its output is {target.name}.")
+        inputs = {(status.st_dev, status.st_ino) for status in map(status_of, [*self.paths, *other_inputs]) if status}
+        for source, target in tqdm(self.paths.items(), unit="file", delay=2, leave=False):
+            try:
+                if (status := status_of(target)) and (status.st_dev, status.st_ino) in inputs:
+                    raise ValueError(f"{target} is an input too.")
+                if status and (target.is_dir() or _is_special(target)):
+                    raise ValueError(f"{target} is not a regular file.")
+                if status and (fault := why_again(source, target)) is None:
+                    counts["kept"] += 1
+                elif status and not force:
+                    counts["stale"] += 1
+                    _say(f"{target} {fault}.")
+                else:
+                    self._make_folder(target.parent, source.parent)
+                    convert(source, target)
+                    counts["written"] += 1
+            except (ValueError, OSError) as error:
+                counts["failed"] += 1
+                _say(f"{source} is left out. {error}")
+            except KeyboardInterrupt as interrupt:
+                done = counts["kept"] + counts["written"]
+                interrupt.add_note(f"{done:,} of {len(self.paths):,} files are done. The same command does the rest.")
+                raise
+        summary = f"{printable(str(self.target))}: {_summary(counts)}"
+        if counts["failed"] or counts["stale"] or not self.paths:
+            raise ValueError(summary if self.paths else f"{self.source} holds nothing to convert. {_summary(counts)}")
+        return summary
+
+    def _make_folder(self, folder: Path, like: Path) -> None:
+        """A file in a private folder is private, whatever its own permissions."""
+        if folder.is_dir():
+            return
+        if folder != self.target:
+            self._make_folder(folder.parent, like.parent)
+        folder.mkdir(parents=True, exist_ok=True)
+        keep_private(folder, [like])
+
+
+def why_not_audio(path: Path) -> str | None:
+    """None for a file that should be encoded. Where its suffix promises audio, a fault in it is then an error."""
+    is_promised = path.suffix.lower() in AUDIO_SUFFIXES
+    try:
+        with open_audio(path) as audio:
+            # FFmpeg also finds the MP3s inside an archive.
+            return None if is_promised or audio.starts_as_audio else "it holds no audio"
+    except NoAudioStreamError:
+        return "it holds no audio"
+    except TrackError:
+        return None
+    except (ValueError, OSError) as error:
+        return None if is_promised else str(error).rstrip(".")
+
+
+def why_not_lace(path: Path) -> str | None:
+    """None for a file that should be decoded."""
+    return None if path.suffix.lower() == ".lace" else "it is not a .lace file"
+
+
+def output_paths(files: list[Path], source: Path, target: Path, suffix: str) -> dict[Path, Path]:
+    """Each file's place under `target`. Files that differ only in their suffix, or its case, keep it in their name."""
+    names = [path.relative_to(source) for path in files]
+    outputs = {name: name.with_suffix(suffix) for name in names}
+    # Keeping a suffix can make a new clash: a.wav and a.mp3, beside a.wav.flac.
+    while True:
+        counts = Counter(str(output).casefold() for output in outputs.values())
+        kept = {n: n.with_name(n.name + suffix) for n, output in outputs.items() if counts[str(output).casefold()] > 1}
+        if kept.items() <= outputs.items():
+            return {source / name: target / output for name, output in outputs.items()}
+        outputs |= kept
+
+
+def _is_special(path: Path) -> bool:
+    """Opening a named pipe would wait for ever."""
+    return status_of(path) is not None and not path.is_file()
+
+
+def _summary(counts: Counter[str]) -> str:
+    others = {
+        "kept": "up to date already",
+        "skipped": "skipped",
+        "failed": "failed",
+        "stale": "left as they are although they differ; --force redoes those",
+    }
+    parts = [f"{counts[key]:,} {words}" for key, words in others.items() if counts[key]]
+    return ", ".join([f"{counts['written']:,} of {counts.total():,} files written", *parts]) + "."
+
+
+def _say(message: str) -> None:
+    tqdm.write(f"lace: {printable(message)}", sys.stderr)

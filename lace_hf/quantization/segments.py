@@ -1,0 +1,162 @@
+"""What a segmenter is asked for and returns, and how to move between frames and segments.
+
+A batch is *packed*: its items lie end to end in one `(frames, dim)` tensor, so nothing here sees padding. Boundaries
+are a boolean array `ends` of shape `(frames,)`, true at the last frame of each segment.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.nn import functional as F
+
+from ..devices import to_device
+from ..utils import jit
+
+Bools = NDArray[np.bool_]
+Ints = NDArray[np.int64]
+Floats = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The constraints on one layer's segments, for a packed batch.
+
+    Attributes:
+        lengths: `(batch,)` frames per item.
+        anchors: `(frames,)` true where a segment may end. It holds every item's last frame, and no gap in it is wider
+            than `max_duration`.
+        counts: `(batch,)` segments wanted per item. Not read when `threshold` is set.
+        max_duration: The longest segment, in frames (the paper's U).
+        threshold: In place of a count: a similarity τ, or the penalty for a segment, which may be `(frames,)`.
+        options: All of the call's options by name, for a segmenter that has some of its own.
+    """
+
+    lengths: Ints
+    anchors: Bools
+    counts: Ints
+    max_duration: int
+    threshold: float | Floats | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def offsets(self) -> Ints:
+        """`(batch + 1,)` where each item starts in the packed batch, then the total."""
+        return np.concatenate([[0], self.lengths.cumsum()])
+
+    def count(self, ends: Bools) -> Ints:
+        """`(batch,)` how many segments `ends` gives each item."""
+        return np.add.reduceat(ends, self.offsets[:-1], dtype=np.int64)
+
+    def reachable_counts(self) -> Ints:
+        """`counts`, moved to the nearest that the anchors and `max_duration` can give."""
+        item_ends = np.zeros_like(self.anchors)
+        item_ends[self.offsets[1:] - 1] = True
+        fewest = self.count(cap_durations(item_ends, self.anchors, self.max_duration))
+        return self.counts.clip(fewest, self.count(self.anchors))
+
+
+class Segments(NamedTuple):
+    """What a segmenter found.
+
+    Attributes:
+        ends: `(frames,)`, true at each segment's last frame.
+        codes: `(segments,)`, if it found them on its way.
+        recut: Gives the segments for other `(batch,)` counts, if it can without going back to the device for costs.
+    """
+
+    ends: Bools
+    codes: torch.Tensor | None = None
+    recut: Callable[[Ints], "Segments"] | None = None
+
+
+class CodeScorer(Protocol):
+    """What a segmenter may ask of the layer's codebook."""
+
+    def scores(self, vectors: torch.Tensor) -> torch.Tensor:
+        """`(n, dim)` to `(n, size)`. Affine in each vector, and largest at the code that the vector gets."""
+
+    def gains(self, vectors: torch.Tensor) -> torch.Tensor | None:
+        """`(n, dim)` to `(n, size)`: half the fall in squared error from each codeword. None if that is `scores`."""
+
+
+Segmenter = Callable[[torch.Tensor, Plan, CodeScorer], Segments]
+
+
+def segment_counts(rates: Floats | float, lengths: Ints, max_duration: int) -> Ints:
+    """floor(γT), raised to the ceil(T/U) segments that it takes to cover T frames."""
+    # The nudge keeps 0.29 * 100 = 28.999... from losing a segment.
+    wanted = np.floor(rates * lengths + 1e-6).astype(np.int64)
+    return np.maximum(wanted, -(-lengths // max_duration))
+
+
+@jit()
+def cap_durations(ends: Bools, anchors: Bools, max_duration: int) -> Bools:
+    """Add the fewest anchors to `ends` that leave no segment longer than `max_duration`, each as late as can be."""
+    capped = ends.copy()
+    previous_end = previous_anchor = -1
+    for frame in range(len(ends)):
+        if frame - previous_end > max_duration:
+            capped[previous_anchor] = True
+            previous_end = previous_anchor
+        if anchors[frame]:
+            previous_anchor = frame
+        if ends[frame]:
+            previous_end = frame
+    return capped
+
+
+def search_thresholds(split: Callable[[Floats], Bools], plan: Plan, low: float, high: float) -> Bools:
+    """Bisect one threshold per item, and return the split whose count comes nearest to the plan's.
+
+    `split` takes `(batch,)` thresholds, and gives more segments as they rise from `low` to `high`.
+    """
+    wanted = plan.reachable_counts()
+    below, above = np.full(len(wanted), float(low)), np.full(len(wanted), float(high))
+    best = split(above)
+    best_miss = np.abs(plan.count(best) - wanted)
+    for _ in range(48):
+        if not best_miss.any():
+            break
+        middle = (below + above) / 2
+        ends = split(middle)
+        excess = plan.count(ends) - wanted
+        best = np.where(np.repeat(np.abs(excess) < best_miss, plan.lengths), ends, best)
+        best_miss = np.minimum(best_miss, np.abs(excess))
+        below, above = np.where(excess < 0, middle, below), np.where(excess < 0, above, middle)
+    return best
+
+
+def to_durations(ends: Bools, device: torch.device) -> torch.Tensor:
+    """`(frames,)` segment ends to `(segments,)` durations in frames."""
+    return to_device(torch.from_numpy(np.diff(np.flatnonzero(ends), prepend=-1)), device)
+
+
+def pool(frames: torch.Tensor, durations: torch.Tensor) -> torch.Tensor:
+    """`(frames, dim)` to `(segments, dim)`: the mean of each segment."""
+    rows = torch.arange(len(frames), device=frames.device)
+    return F.embedding_bag(rows, frames, durations.cumsum(0) - durations, mode="mean")
+
+
+def expand(codes: torch.Tensor, durations: torch.Tensor) -> torch.Tensor:
+    """`(..., segments)` codes to `(..., frames)`: each repeated for its duration, then zeros up to the longest row."""
+    stops = durations.cumsum(-1)
+    frames = torch.arange(int(stops.max()), device=codes.device).expand(*codes.shape[:-1], -1)
+    return F.pad(codes, (0, 1)).gather(-1, torch.searchsorted(stops, frames.contiguous(), right=True))
+
+
+def stack_padded(rows: list[torch.Tensor]) -> torch.Tensor:
+    """Stack tensors that differ in their last axis, padding it with zeros."""
+    longest = max(row.shape[-1] for row in rows)
+    return torch.stack([F.pad(row, (0, longest - row.shape[-1])) for row in rows])
+
+
+def to_ends(durations: torch.Tensor) -> Bools:
+    """`(layers, segments)` durations to `(layers, frames)`, true at the last frame of each segment."""
+    stops = durations.cumsum(-1).cpu().numpy()
+    ends = np.zeros((len(stops), stops[0, -1] + 1), bool)
+    np.put_along_axis(ends, stops, True, -1)
+    return ends[:, 1:]

@@ -1,1 +1,0 @@
-"""What both trainers share: recipes, the loop and checkpoints."""
