@@ -60,7 +60,7 @@ def compare(codec: LaceCodecModel, data: str, batch_size: int, options: dict[str
 def count_waits(codec: LaceCodecModel, clips: list[Samples], options: dict[str, Any]) -> None:
     def count(clips: list[Samples]) -> tuple[int, int]:
         with AsOnGPU(codec) as gpu:
-            encode_batch(codec, clips, options)
+            encode_batch(codec, clips, codec.config.options(**options))
         return len(gpu.waits), gpu.calls
 
     rows = zip(

@@ -21,7 +21,8 @@ PARTIAL_PREFIX = ".lace-partial-"
 
 # A lock may not reach another machine that shares the folder, so the name says whose it is.
 _OWN_PREFIX = f"{PARTIAL_PREFIX}{zlib.crc32(platform.node().encode()):08x}-"
-_LOCK, _CONTENT = "lock", "content"
+_LOCK = "lock"
+_CONTENT = "content"
 _ABANDONED_SECONDS = 24 * 3600
 # Listing a large folder for each file that goes into it would take quadratic time.
 _SWEEP_SECONDS = 60
@@ -56,7 +57,8 @@ def atomic_file(
 
     The result never replaces one of its `sources`, and is no more open to others than they are.
     """
-    target, sources = Path(path), list(sources)
+    target = Path(path)
+    sources = list(sources)
     check_free(target, overwrite, sources)
     with _beside(target.resolve()) as partial:
         yield partial
@@ -129,7 +131,9 @@ def keep_private(path: Path, sources: Iterable[PathOrFile]) -> None:
 
     A source is closed too if a folder above it is, unless that folder is above `path` as well.
     """
-    own, shared, closed = path.stat(), set(path.resolve().parents), 0
+    own = path.stat()
+    shared = set(path.resolve().parents)
+    closed = 0
     for source in sources:
         if (status := status_of(source)) is None or not (stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)):
             continue

@@ -57,11 +57,15 @@ class Input:
     """
 
     def __init__(self, stream: BinaryIO, name: str) -> None:
-        self.label, self._stream = name, stream
+        self.label = name
+        self._stream = stream
         self._start = stream.tell() if self.seekable() else 0
         self.watchers: list[Callable[[int, bytes], None]] = []
-        self._position, self._hash, self._overlap = 0, hashlib.blake2b(digest_size=HASH_BYTES), b""
-        self.patience, self._interrupted_at = 0.0, math.inf
+        self._position = 0
+        self._hash = hashlib.blake2b(digest_size=HASH_BYTES)
+        self._overlap = b""
+        self.patience = 0.0
+        self._interrupted_at = math.inf
         self._last_bytes: io.BytesIO | None = None
         self._size = self.size() if self.seekable() else 0
         self.seek(0)

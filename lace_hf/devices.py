@@ -29,7 +29,9 @@ PATIENCE = timedelta(hours=24)
 class _Alone:
     """What we use of `PartialState`. To make a real one would fix the device of the caller's own `Accelerator`."""
 
-    num_processes, process_index, is_main_process = 1, 0, True
+    num_processes = 1
+    process_index = 0
+    is_main_process = True
     main_process_first = local_main_process_first = nullcontext
 
     def wait_for_everyone(self) -> None: ...
@@ -77,7 +79,8 @@ def open_graph(path: str | os.PathLike[str]) -> Any:
         import onnxruntime
 
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
+    options.intra_op_num_threads = torch.get_num_threads()
+    options.log_severity_level = 3
     # Between runs, and while the codec decodes, the cores belong to torch.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     try:

@@ -48,7 +48,9 @@ def interrupts_held() -> Iterator[None]:
                     signal.signal(number, functools.partial(_handle, handler))
             yield
     finally:
-        interrupt, _state.interrupt, _state.is_holding = _state.interrupt, None, False
+        interrupt = _state.interrupt
+        _state.interrupt = None
+        _state.is_holding = False
         if interrupt is not None:
             raise interrupt
 
@@ -84,4 +86,5 @@ def _handle(handler: Callable[..., Any], *arguments: Any) -> None:
 
 def _hold(interrupt: BaseException) -> None:
     if _state.interrupt is None:
-        _state.interrupt, _state.since = interrupt, time.monotonic()
+        _state.interrupt = interrupt
+        _state.since = time.monotonic()

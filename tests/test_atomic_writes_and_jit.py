@@ -68,4 +68,4 @@ def test_kernels_compile_where_no_cache_can_be_written(tmp_path, monkeypatch):
     bare = [
         path.name for path in (ROOT / "lace_hf").rglob("*.py") if re.search(r"numba\.n?jit", path.read_text("utf-8"))
     ]
-    assert bare == ["jit.py"]
+    assert bare == ["utils.py"]

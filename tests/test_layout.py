@@ -90,12 +90,6 @@ def test_training_does_not_need_the_command_line_nor_the_format_a_model():
         assert not [other for other in found if other.startswith(forbidden)]
 
 
-def test_quantization_does_not_import_the_file_format():
-    found = {other for name in SOURCE if name.startswith("lace_hf.quantization") for other in IMPORTS[name]}
-    assert "lace_hf.quantization.dp" in found
-    assert [other for other in found if other.startswith("lace_hf.format")] == []
-
-
 def test_no_test_or_helper_imports_a_test_or_a_benchmark():
     forbidden = r"benchmarks\b|tests\.(?!helpers\b)"
     assert [(name, other) for name in TESTS for other in IMPORTS[name] if re.match(forbidden, other)] == []

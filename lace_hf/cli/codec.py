@@ -14,6 +14,7 @@ from ..audio.listing import OUTPUT_FORMATS
 from ..byte_io import PathOrFile, name_of
 from ..format.contents import MAX_EXPANSION
 from ..hub.bundled import DEFAULT_CODEC, DEMO_CLIP
+from ..migrations import file_fault
 from ..utils import printable
 from .flags import (
     Action,
@@ -240,8 +241,6 @@ def _recorded_codec(outputs: Iterable[Path]) -> "LaceCodecModel | None":
 
 
 def _summary(facts: dict[str, Any]) -> str:
-    from ..files.description import known_fault
-
     channels = {1: "mono", 2: "stereo"}.get(facts["channels"], facts["layout"] or f"{facts['channels']} channels")
     samples = f"{facts['num_samples']} " + (
         "float samples" if facts["depth"] == "float" else f"{facts['depth']}-bit samples"
@@ -260,7 +259,7 @@ def _summary(facts: dict[str, Any]) -> str:
         *[("streams", f"{facts['streams']:.2f} of {facts['channels']} were needed")] * (facts["channels"] > 1),
         *(("tag", f"{name}: {value}") for name, value in facts["tags"].items()),
     ]
-    if fault := known_fault(facts["settings"]):
+    if fault := file_fault(facts["settings"]):
         rows.append(("warning", f"This file {fault}."))
     return "\n".join(f"{name:<12}{printable(value)}" for name, value in rows)
 

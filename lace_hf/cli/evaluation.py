@@ -1,4 +1,4 @@
-"""`lace evaluate`, `plot` and `listen`, with flags that `reproduce` shares. They import the `eval` extra only to run."""
+"""`lace evaluate`, `plot` and `listen`, with flags that `reproduce` shares. They import the extra only to run."""
 
 import json
 from argparse import ArgumentParser, Namespace
@@ -165,7 +165,7 @@ _LONGEST_SECONDS = 120
 
 
 def plot(parser: ArgumentParser) -> Action:
-    """Draw a clip's spectrogram, with each layer's segments beneath it."""
+    """Draw a clip's spectrogram, and beneath it each layer's segments as `lace encode` writes them."""
     parser.add_argument("input", type=Path, help=f"an audio file of up to {_LONGEST_SECONDS} s; channels are mixed")
     parser.add_argument("output", type=Path, help="a .png, .svg or .pdf file")
     add_model(parser)
@@ -177,6 +177,7 @@ def plot(parser: ArgumentParser) -> Action:
         import torch
 
         from ..audio.reader import mix_down, open_audio
+        from ..codec.defaults import file_options
         from ..codec.loading import load_codec
 
         with needs_extra("eval"):
@@ -189,8 +190,9 @@ def plot(parser: ArgumentParser) -> Action:
             raise ValueError(f"{arguments.input} is longer than the {_LONGEST_SECONDS} s that a plot can show.")
         codec = load_codec(arguments.model)
         config = codec.config
+        options = file_options(config, codec_options(arguments))
         audio = soxr.resample(mix_down(samples), rate, config.sampling_rate)
-        tokens = codec.encode(torch.from_numpy(audio)[None, None], **codec_options(arguments))
+        tokens = codec.encode(torch.from_numpy(audio)[None, None], options=options)
         figure = plot_segments(audio, config.sampling_rate, tokens.durations[0], config.frame_rate)
         save_figure(figure, arguments.output, arguments.force)
         keep_private(arguments.output, [arguments.input])

@@ -4,13 +4,11 @@ import sys
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ..atomic import check_free, open_output
 from ..audio.listing import OUTPUT_FORMATS
 from ..devices import processes
 from ..hub.bundled import DEFAULT_CODEC, DEFAULT_TTS, MINI_VOICES
-from ..quantization.options import CONTROL_NAMES, Overrides
 from .flags import (
     PIPE,
     Action,
@@ -25,14 +23,6 @@ from .flags import (
     output_of,
 )
 
-if TYPE_CHECKING:
-    from ..codec.configuration_lace_codec import LaceCodecConfig
-
-# The paper's best setting for TTS. With no anchor, the union of the layers' boundaries is nearly every frame.
-_TTS_RATE = 0.7
-_TTS_ANCHOR = 2
-# Slower frames, such as Mimi's, are too unlike their neighbours to merge in all layers at once.
-_LEAST_MERGING_FRAME_RATE = 25
 _NAME_BOTH = "Name both the corpus and the folder for its tokens: lace tokenize DATA FOLDER"
 
 
@@ -68,7 +58,6 @@ def tokenize(parser: ArgumentParser) -> Action:
         else:
             codec = load_named_codec(name, str(arguments.folder)).to(arguments.device)
         options = codec_options(arguments)
-        options = options if arguments.flat else _with_tts_defaults(options, codec.config)
         names = ("split", "columns", "streaming", "align", "flat", "max_seconds", "clips_per_file", "batch_size")
         settings = {name: getattr(arguments, name) for name in names}
         report = tokenize_corpus(arguments.data, arguments.folder, codec, **settings, **options)
@@ -101,16 +90,6 @@ def _only_upgrades(arguments: Namespace) -> bool:
         print(f"{folder}: its flat ids {done}. No audio was read, and it keeps its clips and options.")
         finished_record(folder)
     return True
-
-
-def _with_tts_defaults(options: Overrides, config: "LaceCodecConfig") -> Overrides:
-    if config.frame_rate < _LEAST_MERGING_FRAME_RATE:
-        return options
-    if all(options[name] is None for name in CONTROL_NAMES) and not options["vbr"]:
-        options = options | {"compression_rate": _TTS_RATE}
-    if options["anchor_layer"] is None and config.options(**options).layerwise:
-        options = options | {"anchor_layer": _TTS_ANCHOR}
-    return options
 
 
 def speak(parser: ArgumentParser) -> Action:

@@ -155,7 +155,8 @@ class ActivityDetector:
 
 def _activity(events: Floats, backgrounds: Floats, speech: float, spectra: Callable[[float], int]) -> Activity:
     """That of each spectrum, given the levels of what stands out in it, of its background and of the speech."""
-    word, phrase = spectra(_WORD_SECONDS), spectra(_PHRASE_SECONDS)
+    word = spectra(_WORD_SECONDS)
+    phrase = spectra(_PHRASE_SECONDS)
     # A click is no word, and so no sign of weak sounds around it.
     lasting = nearby(np.minimum, events, spectra(_CLICK_SECONDS), 0)
     word_peaks = nearby(np.maximum, lasting, word, word)
@@ -189,7 +190,8 @@ def decibels(powers: Floats) -> Floats:
 
 def nearby(extreme: np.ufunc, values: Floats, before: int, after: int) -> Floats:
     """`np.minimum` or `np.maximum` of each row of `values` and this many before and after it, as far as they exist."""
-    first, last = values[:1].repeat(before, 0), values[-1:].repeat(after, 0)
+    first = values[:1].repeat(before, 0)
+    last = values[-1:].repeat(after, 0)
     return _of_windows(extreme, np.concatenate([first, values, last]), before + after + 1)
 
 

@@ -40,12 +40,13 @@ def calibrate_threshold(
     windows = [window for clip in clips for window in codec.latent_windows(torch.as_tensor(clip)[None, None])]
     if not windows:
         raise ValueError("Calibration needs at least one clip.")
-    latents, lengths = torch.cat(windows), np.array([len(window) for window in windows])
+    latents = torch.cat(windows)
+    lengths = np.array([len(window) for window in windows])
     energy = float(latents.square().sum(-1).mean())
 
-    def trial(place: float) -> Calibration:
+    def trial(level: float) -> Calibration:
         # Penalties span many powers of ten, and a higher one gives fewer segments.
-        threshold = place if chosen.segmenter in SIMILARITY_SEGMENTERS else energy * 10**-place
+        threshold = level if chosen.segmenter in SIMILARITY_SEGMENTERS else energy * 10**-level
         layers = codec.quantizer.encode(latents, replace(chosen, threshold=threshold), lengths)
         return Calibration(threshold, sum(len(layer.codes) for layer in layers) / (len(latents) * len(layers)))
 
@@ -56,13 +57,17 @@ def calibrate_threshold(
             break
         middle = (low + high) / 2
         trials.append(trial(middle))
-        low, high = (middle, high) if trials[-1].compression_rate < mean_rate else (low, middle)
+        if trials[-1].compression_rate < mean_rate:
+            low = middle
+        else:
+            high = middle
     return min(trials, key=lambda each: abs(each.compression_rate - mean_rate))
 
 
 def _search_range(options: Options, lengths: np.ndarray) -> tuple[float, float]:
-    """The places that give the fewest segments and the most."""
+    """The levels of a trial that give the fewest segments and the most."""
     if options.segmenter not in SIMILARITY_SEGMENTERS:
         return -3.0, 9.0
     # A cosine lies in [-1, 1], and the density method subtracts up to β times a length from its similarity.
-    return -1 - (options.segmenter == "density") * options.density_penalty * float(lengths.max()), 1.001
+    most_subtracted = options.density_penalty * float(lengths.max()) if options.segmenter == "density" else 0
+    return -1 - most_subtracted, 1.001

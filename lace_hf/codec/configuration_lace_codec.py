@@ -13,19 +13,19 @@ from transformers import PreTrainedConfig
 from ..backbones import BUILT_IN, Geometry, find_backbone
 from ..hub.auto import InstalledCode, auto_map, write_loader
 from ..hub.weights import own_fields
+from ..migrations import upgrade_options, with_one_control
 from ..quantization import paper
 from ..quantization.bitrate import Sizes
-from ..quantization.options import CONTROL_NAMES, MAX_FRAMES, OPTION_NAMES, OptionFields, Options, Overrides
-from ..quantization.resolution import (
-    DEFAULT_RATE,
-    VBR_FIELDS,
-    Fields,
-    is_old_record,
-    merge,
-    replaced_by,
-    resolve,
-    upgrade,
+from ..quantization.options import (
+    CONTROL_NAMES,
+    MAX_FRAMES,
+    OPTION_NAMES,
+    OptionFields,
+    Options,
+    Overrides,
+    check_count,
 )
+from ..quantization.resolution import DEFAULT_RATE, VBR_FIELDS, Assignments, Fields, merge, resolve
 from ..utils import check_names
 from .feature_extraction_lace import LaceFeatureExtractor
 from .outputs import LaceCodecOutput
@@ -69,7 +69,7 @@ class LaceCodecConfig(InstalledCode, PreTrainedConfig, OptionFields):
         fingerprints: What lace-hf 0.1 saved in their place. Loading moves them there, if they fit the weights.
     """
 
-    # The options that were assigned, and the fields under them. A slot is neither saved nor compared.
+    # A slot is neither saved nor compared.
     __slots__ = ("_assignments",)
 
     model_type = "lace_codec"
@@ -100,25 +100,27 @@ class LaceCodecConfig(InstalledCode, PreTrainedConfig, OptionFields):
     fingerprints: list[str] | None = None
 
     def __post_init__(self, **kwargs: Any) -> None:
-        if (controls := sum(getattr(self, name) is not None for name in CONTROL_NAMES)) > 1:
-            vars(self).update(upgrade(self._option_fields()))
-        elif not controls:
+        num_controls = sum(getattr(self, name) is not None for name in CONTROL_NAMES)
+        if num_controls > 1:
+            self._set_options(with_one_control(self._option_fields()))
+        elif num_controls == 0:
             vars(self)["compression_rate"] = self.nominal_rate or DEFAULT_RATE
         super().__post_init__(**kwargs)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in OPTION_NAMES and name in vars(self):
-            self._assign(name, value)
+            earlier = getattr(self, "_assignments", None) or Assignments(self._option_fields(), {})
+            assignments = earlier.then(name, value)
+            self._set_options(assignments.merged())
+            self._assignments: Assignments | None = assignments
         else:
             super().__setattr__(name, value)
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
         """A config that any release saved. Options among `kwargs` change it together, as in `update`."""
-        if is_old_record(config_dict):
-            config_dict = upgrade(config_dict)
         options = {name: value for name in OPTION_NAMES if (value := kwargs.pop(name, None)) is not None}
-        loaded: Any = super().from_dict(config_dict, **kwargs)
+        loaded: Any = super().from_dict(upgrade_options(config_dict), **kwargs)
         (loaded[0] if isinstance(loaded, tuple) else loaded).update(options)
         return loaded
 
@@ -128,8 +130,8 @@ class LaceCodecConfig(InstalledCode, PreTrainedConfig, OptionFields):
         super().update({name: value for name, value in config_dict.items() if name not in options or value is None})
         if options:
             self.options(**options)
-            self._set_options(self._option_fields(), options)
-            self._assignments: tuple[Fields, Overrides] | None = None
+            self._set_options(merge(self._option_fields(), options))
+            self._assignments = None
 
     def check(self) -> None:
         """Raise a `ValueError` if the fields do not fit together."""
@@ -184,8 +186,16 @@ class LaceCodecConfig(InstalledCode, PreTrainedConfig, OptionFields):
         return round(self.context_seconds * self.frame_rate)
 
     def options(self, **overrides: Any) -> Options:
-        """The options of one call: this config's, under `overrides`."""
-        return resolve(self._option_fields(), overrides, self.sizes)
+        """The options of one call: this config's under `overrides`, or else the frozen `options` among them."""
+        options = overrides.pop("options", None)
+        if options is None:
+            return resolve(self._option_fields(), overrides, self.sizes)
+        if not isinstance(options, Options):
+            raise ValueError("options takes a frozen value, such as tokens.options. For a dict, write **options.")
+        if given := [name for name, value in overrides.items() if value is not None]:
+            raise ValueError(f"options is a whole choice already, so it contradicts {given[0]}. Give only one of them.")
+        check_count("num_quantizers", options.num_quantizers, self.num_codebooks)
+        return options
 
     def options_for_bitrate(self, bitrate: float, **overrides: Any) -> Overrides:
         """`overrides`, with a fixed rate and a depth that spend `bitrate` bits per second by the paper's count."""
@@ -209,7 +219,7 @@ class LaceCodecConfig(InstalledCode, PreTrainedConfig, OptionFields):
     def credit_tags(self) -> list[str]:
         """For the card that `Trainer` writes: the published model behind the weights, and its licence."""
         base = [f"base_model:{self.base_model}"] if "/" in (self.base_model or "") else []
-        return [*base, *([f"license:{self.license}"] if self.license else [])]
+        return [*base, f"license:{self.license}"] if self.license else base
 
     def changed(self, **changes: Any) -> "LaceCodecConfig":
         """A copy with these fields changed. Options change as they would for a call, and unknown names are refused."""
@@ -227,23 +237,9 @@ class LaceCodecConfig(InstalledCode, PreTrainedConfig, OptionFields):
         write_loader(save_directory, *set(_AUTO_CLASSES.values()))
         super().save_pretrained(save_directory, *args, **kwargs)
 
-    def _assign(self, name: str, value: Any) -> None:
-        """Apply this option and those assigned before it as one call, so that only the model's own values give way."""
-        base, assigned = getattr(self, "_assignments", None) or (self._option_fields(), {})
-        replaced = replaced_by({name: value})
-        if name == "num_quantizers" and value is not None:
-            replaced = {"bandwidth"}
-        if value is None:
-            base = self._option_fields() | {name: None}
-        elif assigned.keys() & replaced & {*CONTROL_NAMES}:
-            base = self._option_fields()  # A bandwidth is met in the way of the control that it replaces.
-        assigned = {key: v for key, v in (assigned | {name: value}).items() if key not in replaced and v is not None}
-        self._set_options(base, assigned)
-        self._assignments = base, assigned
-
     def _option_fields(self) -> Fields:
         for_vbr = {name: value for name in VBR_FIELDS if (value := getattr(self, name)) is not None}
         return {name: getattr(self, name) for name in OPTION_NAMES} | for_vbr
 
-    def _set_options(self, defaults: Fields, options: Overrides) -> None:
-        vars(self).update(dict.fromkeys(VBR_FIELDS) | merge(defaults, options))
+    def _set_options(self, fields: Fields) -> None:
+        vars(self).update(dict.fromkeys(VBR_FIELDS) | fields)

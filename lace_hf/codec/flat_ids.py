@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
+from ..migrations import FLAT_IDS_UPGRADE
 from ..quantization.options import MAX_DURATION
 from ..quantization.segments import Ints, stack_padded
 from .functional import QuantizerOutput
@@ -19,7 +20,6 @@ from .tokens import LaceTokens, check_tokens
 
 # Version 1 was `(duration - 1) * codebook_size + code`.
 IDS_VERSION = 2
-UPGRADE_STEP = "`lace tokenize FOLDER --flat` rewrites the ids of a token set that lace-hf 0.2 made."
 
 Sequences = torch.Tensor | ArrayLike | Sequence[torch.Tensor | ArrayLike]
 """One sequence of ids, a list of such sequences, or `(batch, ids)`."""
@@ -51,15 +51,19 @@ class FlatIds:
         layers, segments = durations.nonzero()
         starts = (durations.cumsum(-1) - durations)[layers, segments]
         order = starts.argsort(kind="stable")
-        layers, segments, starts = layers[order], segments[order], starts[order]
+        layers = layers[order]
+        segments = segments[order]
+        starts = starts[order]
         # The end counts as the start of another sequence, so sequences can be joined.
-        gaps, implied_gaps = np.diff(starts, append=durations[0].sum()), np.diff(layers, append=0) <= 0
+        gaps = np.diff(starts, append=durations[0].sum())
+        implied_gaps = np.diff(layers, append=0) <= 0
         pairs = np.stack([layers * self.codebook_size + codes[layers, segments], self.first_wait + gaps - 1], -1)
         return pairs[np.stack([np.ones_like(implied_gaps), gaps != implied_gaps], -1)]
 
     def changes(self, ids: Ints) -> Ints:
         """Any `(ids,)` of the vocabulary to `(layers, frames)`: the code that starts at each frame, or else -1."""
-        is_code, (layers, codes) = ids < self.first_wait, np.divmod(ids, self.codebook_size)
+        is_code = ids < self.first_wait
+        layers, codes = np.divmod(ids, self.codebook_size)
         previous_layers = np.append(-1, np.where(is_code, layers, -1))[:-1]
         frames = np.where(is_code, layers <= previous_layers, ids - self.first_wait + 1).cumsum()
         changes = np.full((self.num_quantizers, frames[-1] + is_code[-1] if len(ids) else 0), -1)
@@ -82,12 +86,12 @@ class FlatIds:
         if len(outside := ids[(ids < 0) | (ids >= len(self))]):
             raise ValueError(
                 f"{name} holds the id {outside[0]}, but the vocabulary is 0 to {len(self) - 1}. Remove special tokens, "
-                f"padding and any offset, and check the number of layers. {UPGRADE_STEP}"
+                f"padding and any offset, and check the number of layers. {FLAT_IDS_UPGRADE}"
             )
         if not np.array_equal(ids[: self.num_quantizers] // self.codebook_size, np.arange(self.num_quantizers)):
             raise ValueError(
                 f"{name} does not start with one id for each of {self.num_quantizers} layers, in order. It may be a "
-                f"piece from the middle of a sequence, have an offset, or be from another codec. {UPGRADE_STEP}"
+                f"piece from the middle of a sequence, have an offset, or be from another codec. {FLAT_IDS_UPGRADE}"
             )
 
 
@@ -124,7 +128,8 @@ def unflatten_tokens(
     Returns:
         Tokens without `audio_lengths`, which decode to whole frames.
     """
-    layout, items = FlatIds(codebook_size, num_quantizers, max_duration), []
+    layout = FlatIds(codebook_size, num_quantizers, max_duration)
+    items = []
     for index, sequence in enumerate(as_sequences(ids)):
         layout.check(numbers := sequence.numpy(force=True), f"Item {index}")
         items.append(torch.from_numpy(layout.unflatten(numbers)).to(sequence.device))

@@ -1,21 +1,20 @@
 """LACE on bare latents and codebooks."""
 
-import functools
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
 
-from ..format.bits import token_bits
 from ..quantization.bitrate import Sizes
+from ..quantization.budget import Budget
 from ..quantization.codebooks import EuclideanCodebook, Lookup, vq_losses
 from ..quantization.losses import LOSS_NAMES, straight_through_pass
 from ..quantization.options import OptionFields
 from ..quantization.quantizer import Quantizer, Stack, split_items
-from ..quantization.rate_control import Budget
+from ..quantization.rate_control import encode_items
 from ..quantization.resolution import resolve
 from ..quantization.segments import stack_padded
-from ..quantization.vbr import encode_within
+from ..quantization.vbr import Item
 from .feature_extraction_lace import lengths_from_mask
 
 
@@ -79,8 +78,7 @@ def quantize(
         raise ValueError("A bandwidth is in kbps, so quantize needs the latents' frame_rate too.")
     sizes = Sizes(frame_rate or 1.0, codebooks.shape[1], len(codebooks))
     chosen = resolve(asdict(OptionFields()), options, sizes)
-    count_bits = functools.partial(token_bits, sizes.codebook_size, chosen.max_duration, chosen.layerwise)
-    budget = Budget(chosen, sizes, count_bits)
+    budget = Budget(chosen, sizes)
     lengths = lengths_from_mask(padding_mask, len(latents), latents.shape[1])
     items = [item[:length] for item, length in zip(latents, lengths, strict=True)]
     # A sum is non-finite if any term is, and costs a fraction of an element-wise test.
@@ -88,10 +86,11 @@ def quantize(
         raise ValueError("The latents or the codebooks hold NaN or infinite values.")
 
     quantizer = Quantizer([Stack([_GivenCodebook(embed) for embed in codebooks])])
-    tokens, quantized, losses = [], torch.zeros_like(latents), []
+    tokens = []
+    quantized = torch.zeros_like(latents)
+    losses = []
     for index, item in enumerate(items):
-        with torch.no_grad():
-            layers = encode_within(quantizer, item, budget)
+        layers = encode_items(quantizer, item, [Item.without_audio(budget, len(item))], chosen)
         passed = straight_through_pass(quantizer, item, layers, chosen.layerwise)
         quantized[index, : len(item)] = passed.latents
         losses.append(passed.losses * (len(item) / sum(lengths)))

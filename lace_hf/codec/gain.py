@@ -10,11 +10,14 @@ from .activity import Activity, Floats, decibels, nearby
 
 _STEP_DB = 10 * np.log10(2)
 # In dB under full scale: the level that suits Mimi, the lowest that it still codes as well, and an overload.
-_BEST, _ORDINARY, _TOO_LOUD = -17.0, -30.0, -6.0
+_BEST = -17.0
+_ORDINARY = -30.0
+_TOO_LOUD = -6.0
 _LEVEL_SECONDS = 0.8
 # The gain follows only what is surely a talker, since ids have no scales, and would give typing back as loud as speech.
 # That is voiced, and this far over the least power within this time.
-_OVER_FLOOR, _FLOOR_SECONDS = 12.0, 2.5
+_OVER_FLOOR = 12.0
+_FLOOR_SECONDS = 2.5
 # Under this level, a voice is more likely a neighbour's that leaks in, and must stand out twice as far.
 _CROSSTALK = -70.0
 # A stretch of this length is voiced if this band of it repeats this well at one of these pitches.
@@ -29,7 +32,9 @@ _PARTS_PER_SECOND = 150
 _FULL_PEAK = -28.0
 _FULL_CONTRAST = 28.0
 _MOST_EMPHASIS = 30.0
-_LEVEL_STEP, _FURTHEST_OFF, _NEEDLESS = 14.0, 14.0, 5.0
+_LEVEL_STEP = 14.0
+_FURTHEST_OFF = 14.0
+_NEEDLESS = 5.0
 # A change of gain costs as much as a second of speech that is this far off its level, in dB. In speech, it costs more.
 _CHANGE_COST = 9.0**2
 _RAMP_SAMPLES = 240
@@ -37,7 +42,8 @@ _RAMP_SAMPLES = 240
 _MOST_OFFSET = 0.01
 _OFFSET_SECONDS = 2.0
 # So is one that wanders this far. The mean of a frame with fewer samples would hold some of the voice.
-_MOST_DRIFT, _LEAST_DRIFT_SAMPLES = 0.05, 1000
+_MOST_DRIFT = 0.05
+_LEAST_DRIFT_SAMPLES = 1000
 
 
 @dataclass
@@ -60,7 +66,8 @@ class Normalizer:
         self._recent = np.append(self._recent[-self._frames(_FLOOR_SECONDS) :], levels)
         is_speech = self._find_speech(audio, levels)
         gains = self._best_path(self._mismatch(levels, is_speech), is_speech)
-        before, self.gain = self.gain, int(gains[-1])
+        before = self.gain
+        self.gain = int(gains[-1])
         scales = to_scales(torch.from_numpy(gains)).to(audio.device)
         audio = _without_drift(self._without_offset(audio.float(), float(scales.min())), scales, self.hop_length)
         if not (gains.any() or before):
@@ -80,11 +87,13 @@ class Normalizer:
 
     def _mismatch(self, levels: Floats, is_speech: np.ndarray) -> Floats:
         """`(frames, gains)`: how badly each gain suits each frame. All gains suit a pause."""
-        reach, count = self._frames(_LEVEL_SECONDS), len(levels)
+        reach = self._frames(_LEVEL_SECONDS)
+        count = len(levels)
         powers = 10 ** (self._recent[-(reach + count) :] / 10)
         # Σp² / Σp is the level of the loud frames, whatever the fraction of quiet ones.
         squares, sums = (np.convolve(powers**n, np.ones(reach + 1)) for n in (2, 1))
-        up_to, from_on = (squares / sums)[:-reach][-count:], (squares / sums)[reach:][-count:]
+        up_to = (squares / sums)[:-reach][-count:]
+        from_on = (squares / sums)[reach:][-count:]
         lower, higher = np.sort(
             10 * np.log10([np.maximum(up_to, from_on)] * 2 if self.is_live else [up_to, from_on]), 0
         )
@@ -103,7 +112,9 @@ class Normalizer:
 
     def _best_path(self, mismatch: Floats, is_speech: np.ndarray) -> np.ndarray:
         """`(frames,)` gains by the Viterbi algorithm. A change comes as late as it can, so pauses hold the gain."""
-        costs, sources, every = self._costs, np.empty(mismatch.shape, np.int64), np.arange(MAX_GAIN + 1)
+        costs = self._costs
+        sources = np.empty(mismatch.shape, np.int64)
+        every = np.arange(MAX_GAIN + 1)
         if self.is_live and self.gain is None:
             costs = np.where(every > 0, _CHANGE_COST, 0.0)  # With nothing heard yet, the level is taken to be ordinary.
         for frame, own in enumerate(mismatch):

@@ -20,27 +20,33 @@ from ..quantization.codebooks import Codebook
 from ..quantization.losses import LOSS_NAMES, QuantizerSample, straight_through_pass, update_codebooks
 from ..quantization.options import CONTROL_NAMES, MAX_FRAMES, OPTION_NAMES, Options, Overrides
 from ..quantization.quantizer import Quantizer, move_layers, split_items
+from ..quantization.rate_control import encode_items
 from ..quantization.segments import expand, stack_padded, to_ends
-from ..quantization.vbr import encode_within
+from ..quantization.vbr import Item
 from ..utils import check_names
 from .configuration_lace_codec import LaceCodecConfig
+from .defaults import CHUNK_SECONDS, chunk_frames, chunk_options
 from .feature_extraction_lace import pad_to_frames, split_clips
-from .fingerprint import first_fingerprint
-from .gain import envelope
+from .fingerprint import version1_fingerprint
 from .outputs import LaceCodecOutput, LaceDecoderOutput, own_names, refuse_foreign
 from .pretrained import LaceCodecPreTrainedModel
 from .stream_batches import Value
 from .stream_decoder import StreamDecoder
 from .stream_encoder import Encoded, StreamEncoder, gain_bits
-from .streaming import CHUNK_SECONDS, LiveDecoder, LiveDecoders, LiveEncoder, LiveEncoders, chunk_frames
+from .streaming import LiveDecoder, LiveDecoders, LiveEncoder, LiveEncoders
 from .tokens import LaceTokens, check_scales, check_tokens, concatenate, to_batch
 from .windows import Windowing
 
 Output = TypeVar("Output", bound=ModelOutput)
 
+_DECODE_KEYWORDS = ("audio_codes", "durations", "audio_lengths", "audio_scales", "batched", "return_dict")
+
 
 class LaceCodecModel(LaceCodecPreTrainedModel):
     """A neural audio codec in which each quantizer layer merges frames into segments of its own."""
+
+    belongs_to_tts = False
+    """Whether this is a TTS model's `codec`. Its options are then those of the tokens which that model reads."""
 
     @classmethod
     def from_backbone(
@@ -67,7 +73,7 @@ class LaceCodecModel(LaceCodecPreTrainedModel):
             raise ValueError(f"The codec's weights do not fit its config: {str(error)[:600]}") from error
         model.origin = found.origin if isinstance(found, Source) else ""
         model.record_fingerprint()
-        model.config.token_fingerprints = [*model.fingerprints(), first_fingerprint(model.backbone)]
+        model.config.token_fingerprints = [*model.fingerprints(), version1_fingerprint(model.backbone)]
         return model.eval()
 
     @property
@@ -88,7 +94,8 @@ class LaceCodecModel(LaceCodecPreTrainedModel):
         *,
         batched: bool = False,
         return_dict: bool | None = True,
-        **options: Any,
+        options: Options | None = None,
+        **overrides: Any,
     ) -> LaceTokens:
         """Turn audio into tokens. Each clip is coded alone, so its tokens do not depend on the batch.
 
@@ -98,11 +105,14 @@ class LaceCodecModel(LaceCodecPreTrainedModel):
             batched: Code the clips together, which is faster on a GPU. Padding reaches no clip, but sums round
                 otherwise, so a near-tie between two codes may fall the other way.
             return_dict: False gives a tuple, as elsewhere in transformers.
-            options: Any of the config's options, for this call. docs/reference/options.md lists them.
+            options: All the options as one frozen value, such as `tokens.options`.
+            overrides: In its place, any of the config's options for this call. docs/reference/options.md lists them.
         """
-        chosen, clips = self._options(options), split_clips(input_values, padding_mask)
-        windows = _each_stream(StreamEncoder(self.windowing(), chosen).feed, clips, batched)
-        return _returned(to_device(_joined(windows, chosen), self.device), return_dict)
+        options = self.config.options(options=options, **own_names(overrides))
+        clips = split_clips(input_values, padding_mask)
+        encoder = StreamEncoder(self.windowing(), options)
+        windows = _each_stream(encoder.feed, clips, batched)
+        return _returned(to_device(_joined(windows, options), self.device), return_dict)
 
     @torch.no_grad()
     def decode(
@@ -127,23 +137,14 @@ class LaceCodecModel(LaceCodecPreTrainedModel):
             foreign: Keywords of other codecs, which get an error that says what to write.
         """
         refuse_foreign(foreign)
-        check_names(
-            foreign, ["audio_codes", "durations", "audio_lengths", "audio_scales", "batched", "return_dict"], "keyword"
-        )
+        check_names(foreign, _DECODE_KEYWORDS, "keyword")
         items = self._frame_codes(audio_codes, durations)
-        hop, frames = self.config.hop_length, torch.tensor([codes.shape[-1] for codes in items])
-        lengths = frames * hop if audio_lengths is None else torch.as_tensor(audio_lengths).cpu()
-        if lengths.is_floating_point() or not torch.equal(-(-lengths.long() // hop), frames):
-            raise ValueError(
-                f"audio_lengths {lengths.tolist()} do not fit durations of {frames.tolist()} frames of {hop} samples."
-            )
-        scales = None if audio_scales is None else check_scales(audio_scales, frames.tolist()).to(self.device)
-        windows = _each_stream(StreamDecoder(self.windowing()).feed, [(codes[None], None) for codes in items], batched)
+        frames = [codes.shape[-1] for codes in items]
+        lengths = _checked_lengths(audio_lengths, frames, self.config.hop_length)
+        scales = [None] * len(items) if audio_scales is None else check_scales(audio_scales, frames)
+        pieces = [(codes[None], own) for codes, own in zip(items, scales, strict=True)]
+        windows = _each_stream(StreamDecoder(self.windowing()).feed, pieces, batched)
         clips = [torch.cat(audio, -1)[:, :length] for audio, length in zip(windows, lengths.tolist(), strict=True)]
-        if scales is not None:
-            clips = [
-                clip * envelope(row[None], hop)[:, : clip.shape[1]] for clip, row in zip(clips, scales, strict=True)
-            ]
         return _returned(LaceDecoderOutput(stack_padded(clips), lengths.to(self.device)), return_dict)
 
     def forward(
@@ -156,7 +157,8 @@ class LaceCodecModel(LaceCodecPreTrainedModel):
         return_dict: bool | None = None,
         output_attentions: bool | None = None,
         output_hidden_states: bool | None = None,
-        **options: Any,
+        options: Options | None = None,
+        **overrides: Any,
     ) -> LaceCodecOutput:
         """Encode and decode, with losses. The arguments are those of `encode`.
 
@@ -169,26 +171,26 @@ class LaceCodecModel(LaceCodecPreTrainedModel):
         """
         asked = {"output_attentions": output_attentions, "output_hidden_states": output_hidden_states}
         refuse_foreign(name for name, flag in asked.items() if (getattr(self.config, name) if flag is None else flag))
-        chosen, clips = self._options(options), split_clips(input_values, padding_mask)
+        options = self.config.options(options=options, **own_names(overrides))
+        clips = [clip.to(self.device) for clip in split_clips(input_values, padding_mask)]
         if draw is not None and not self.training:
             raise ValueError("draw is for training mode. Call model.train(), or pass options in its place.")
-        clips = [clip.to(self.device) for clip in clips]
-        outputs = (
-            self._train(clips, chosen, draw or QuantizerSample()) if self.training else self._evaluate(clips, chosen)
-        )
+        if self.training:
+            outputs = self._train(clips, options, draw or QuantizerSample())
+        else:
+            outputs = self._evaluate(clips, options)
         if return_loss:
             outputs["loss"] = sum(weight * outputs[name] for name, weight in self.backbone.loss_weights.items())
         output = LaceCodecOutput(**outputs)
-        output.options = chosen
+        output.options = options
         return _returned(output, self.config.return_dict if return_dict is None else return_dict)
 
     @torch.no_grad()
     def encode_latents(self, input_values: torch.Tensor, padding_mask: torch.Tensor | None = None) -> torch.Tensor:
         """What `encode` would quantize: `(batch, frames, latent_size)`, with zeros after each item."""
         clips = split_clips(input_values, padding_mask)
-        return pad_sequence(
-            [torch.cat([each.latents for each in self._windows(clip)]) for clip in clips], batch_first=True
-        )
+        latents = [torch.cat([window.latents for window in self._windows(clip)]) for clip in clips]
+        return pad_sequence(latents, batch_first=True)
 
     # transformers has a method of this name for quantized weights, which this model never has.
     def dequantize(self, tokens: LaceTokens) -> torch.Tensor:  # type: ignore[override]
@@ -222,7 +224,8 @@ class LaceCodecModel(LaceCodecPreTrainedModel):
 
     def live_encoders(self, max_streams: int, chunk_seconds: float = CHUNK_SECONDS, **options: Any) -> LiveEncoders:
         """`live_encoder` for up to `max_streams` streams at a time, which share each pass through the model."""
-        return LiveEncoders(self.windowing(chunk_frames(chunk_seconds, self.config)), own_names(options), max_streams)
+        frames = chunk_frames(chunk_seconds, self.config)
+        return LiveEncoders(self.windowing(frames), chunk_options(self.config, own_names(options), frames), max_streams)
 
     def live_decoders(self, max_streams: int) -> LiveDecoders:
         """`live_decoder` for up to `max_streams` streams at a time, which share each pass through the model."""
@@ -235,28 +238,18 @@ class LaceCodecModel(LaceCodecPreTrainedModel):
         Tokens from `encode` know their options. Of any others, and of aligned ones, durations that all layers share
         count once, and each takes the bits of the config's `max_duration` or of the longest. `options` overrule both.
         """
-        durations = tokens.durations
-        made_with = None if getattr(tokens, "is_aligned", False) else getattr(tokens, "options", None)
         check_names(options, OPTION_NAMES, "option")
-        frames = durations[:, 0].sum(-1).tolist()
+        made_with = None if getattr(tokens, "is_aligned", False) else getattr(tokens, "options", None)
         if options.get("bandwidth") is not None:
             made_with = self.config.options(**options)
+        durations = tokens.durations
         if made_with and (made_with.rate_control == "search" or made_with.vbr):
-            bits: float = sum(self.windowing().budget(made_with).spent(to_ends(item)) for item in durations)
-            if (scales := getattr(tokens, "audio_scales", None)) is not None:
-                bits += sum(gain_bits(row[:count]) for row, count in zip(scales, frames, strict=True))
-            return bits * self.config.frame_rate / sum(frames)
-        known: Overrides = (
-            vars(made_with)
-            if made_with
-            else {
-                "layerwise": bool((durations != durations[:, :1]).any()),
-                "max_duration": max(self.config.max_duration, int(durations.max())),
-            }
-        )
-        known = known | {name: value for name, value in options.items() if value is not None}
-        bits = count_bits(durations, self.config.codebook_size, known["max_duration"], known["layerwise"])
-        return bits * self.config.frame_rate / sum(frames)
+            bits: float = self._stored_bits(tokens, made_with)
+        else:
+            known = vars(made_with) if made_with else _evident_options(durations, self.config.max_duration)
+            known = known | {name: value for name, value in options.items() if value is not None}
+            bits = count_bits(durations, self.config.codebook_size, known["max_duration"], known["layerwise"])
+        return bits * self.config.frame_rate / int(durations[:, 0].sum())
 
     @torch.no_grad()
     def latent_windows(
@@ -271,8 +264,14 @@ class LaceCodecModel(LaceCodecPreTrainedModel):
         self.check_placement()
         return Windowing(self.backbone, self.config, chunk_frames)
 
-    def _options(self, overrides: Overrides) -> Options:
-        return self.config.options(**own_names(overrides))
+    def _stored_bits(self, tokens: LaceTokens, options: Options) -> int:
+        """What a batch's codes, durations and gains take in .lace files."""
+        budget = self.windowing().budget(options)
+        bits = sum(budget.spent(to_ends(item)) for item in tokens.durations)
+        if (scales := getattr(tokens, "audio_scales", None)) is not None:
+            frames = tokens.durations[:, 0].sum(-1).tolist()
+            bits += sum(gain_bits(row[:count]) for row, count in zip(scales, frames, strict=True))
+        return bits
 
     def _frame_codes(self, audio_codes: Any, durations: Any) -> list[torch.Tensor]:
         """Each item's `(layers, frames)` codes, on the host."""
@@ -296,7 +295,8 @@ class LaceCodecModel(LaceCodecPreTrainedModel):
 
     @torch.no_grad()
     def _evaluate(self, clips: list[torch.Tensor], options: Options) -> dict[str, Any]:
-        losses, hop = torch.zeros(len(LOSS_NAMES), device=self.device), self.config.hop_length
+        losses = torch.zeros(len(LOSS_NAMES), device=self.device)
+        hop = self.config.hop_length
 
         def windows(clip: torch.Tensor) -> Iterator[Encoded]:
             for each in self._windows(clip, options):
@@ -306,7 +306,8 @@ class LaceCodecModel(LaceCodecPreTrainedModel):
                 yield each
 
         tokens = _joined(map(windows, clips), options).to(self.device)
-        decoded, frames = self.decode(**tokens).audio_values, list(map(self._frames, clips))
+        decoded = self.decode(**tokens).audio_values
+        frames = list(map(self._frames, clips))
         # Clip by clip, as the padding of a batch would count as perfect audio.
         distortion = sum(
             count / sum(frames) * self.backbone.distortion(*pad_to_frames([row[: len(clip)], clip], hop).split(1))
@@ -321,7 +322,8 @@ class LaceCodecModel(LaceCodecPreTrainedModel):
         }
 
     def _train(self, clips: list[torch.Tensor], options: Options, sample: QuantizerSample) -> dict[str, Any]:
-        audio, frames = pad_to_frames(clips, self.config.hop_length), np.array([self._frames(clip) for clip in clips])
+        audio = pad_to_frames(clips, self.config.hop_length)
+        frames = np.array([self._frames(clip) for clip in clips])
         latents = self.checkpointed(self._latents, audio)
         # Indices from the host, unlike a mask, do not wait for the device.
         is_real = np.arange(latents.shape[1]) < frames[:, None]
@@ -330,7 +332,9 @@ class LaceCodecModel(LaceCodecPreTrainedModel):
 
         packed = latents[real]
         if sample.rates is None:
-            layers = encode_within(self.quantizer, packed.detach(), self.windowing().budget(options), frames)
+            budget = self.windowing().budget(options)
+            items = [Item.without_audio(budget, count) for count in frames]
+            layers = encode_items(self.quantizer, packed.detach(), items, options)
         else:
             layers = self.quantizer.encode(packed, options, frames, sample.rates)
         quantized = straight_through_pass(self.quantizer, packed, layers, options.layerwise, depths)
@@ -364,13 +368,35 @@ def _each_stream(
 
 def _joined(clips: Iterable[Iterable[Encoded]], options: Options) -> LaceTokens:
     """The batch of tokens, from each clip's windows."""
-    items, lengths, scales = [], [], []
+    items = []
+    lengths = []
+    scales = []
     for windows in clips:
-        pieces, samples, own = zip(*((split_items(w.layers)[0], w.num_samples, w.scales) for w in windows), strict=True)
+        pieces = []
+        gains = []
+        length = 0
+        for window in windows:
+            pieces += split_items(window.layers)
+            gains += [] if window.scales is None else [window.scales]
+            length += window.num_samples
         items.append(concatenate(pieces))
-        lengths.append(sum(samples))
-        scales.append(torch.cat(own) if options.normalize else None)
+        lengths.append(length)
+        scales.append(torch.cat(gains) if gains else None)
     return to_batch(items, lengths, options, scales)
+
+
+def _checked_lengths(audio_lengths: Any, frames: list[int], hop: int) -> torch.Tensor:
+    """`(batch,)` samples on the host, which are whole frames unless they are given."""
+    lengths = torch.tensor(frames) * hop if audio_lengths is None else torch.as_tensor(audio_lengths).cpu()
+    if lengths.is_floating_point() or (-(-lengths.long() // hop)).tolist() != frames:
+        raise ValueError(f"audio_lengths {lengths.tolist()} do not fit durations of {frames} frames of {hop} samples.")
+    return lengths
+
+
+def _evident_options(durations: torch.Tensor, max_duration: int) -> Overrides:
+    """What `(batch, layers, segments)` durations show of the options that decide their cost."""
+    is_layerwise = bool((durations != durations[:, :1]).any())
+    return {"layerwise": is_layerwise, "max_duration": max(max_duration, int(durations.max()))}
 
 
 def _predictions(tokens: LaceTokens, audio: torch.Tensor, options: Options) -> dict[str, torch.Tensor]:

@@ -32,8 +32,10 @@ def cut_at_pauses(source: AudioSource, sampling_rate: int, max_seconds: float) -
     The audio is decoded once, and little more than one piece of it is held.
     """
     with open_audio(source) as audio:
-        rate, chunks = audio.properties.sampling_rate, audio.chunks()
-        longest, start = max_seconds * rate, 0
+        rate = audio.properties.sampling_rate
+        chunks = audio.chunks()
+        longest = max_seconds * rate
+        start = 0
         held = [np.zeros((0, audio.properties.channels), np.float32)]
         while True:
             # Reading on shows whether a cut would leave only a scrap.
@@ -47,7 +49,8 @@ def cut_at_pauses(source: AudioSource, sampling_rate: int, max_seconds: float) -
             yield Piece(mono, start / rate, (start + length) / rate, start == 0 and length == len(samples))
             if length == len(samples):
                 return
-            held, start = [samples[length:]], start + length
+            held = [samples[length:]]
+            start = start + length
 
 
 def _best_cut(samples: Samples, rate: int, longest: float) -> int:

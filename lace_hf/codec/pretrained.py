@@ -34,7 +34,8 @@ class LaceCodecPreTrainedModel(InstalledCode, CodecIdentity, PushesCard):
         config.check()
         attention = _checked_attention(config._attn_implementation)
         super().__init__(config)
-        self.backbone, self.checkpointed = _build_backbone(config), _Checkpointed()
+        self.backbone = _build_backbone(config)
+        self.checkpointed = _Checkpointed()
         self.backbone.use_attention(attention)
         self._no_split_modules = [type(self).__name__, type(self.backbone).__name__]
         self._unsaved_buffers = _unsaved_buffers(self.backbone)
@@ -118,7 +119,8 @@ def _build_backbone(config: LaceCodecConfig) -> Backbone:
 
 def _unsaved_buffers(backbone: Backbone) -> dict[nn.Module, dict[str, torch.Tensor]]:
     """The values of each module's buffers that are not persistent, which `from_pretrained` throws away."""
-    saved, unsaved = backbone.state_dict(), dict[nn.Module, dict[str, torch.Tensor]]()
+    saved = backbone.state_dict()
+    unsaved = dict[nn.Module, dict[str, torch.Tensor]]()
     for path, values in backbone.named_buffers(remove_duplicate=False):
         if path not in saved and not values.is_meta:
             owner, _, name = path.rpartition(".")

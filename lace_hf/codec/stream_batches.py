@@ -47,7 +47,8 @@ class StreamStates:
         self._apart.pop(key, None)
         self._rows = tuple(_Vacant() if each == key else each for each in self._rows)
         if all(isinstance(each, _Vacant) for each in self._rows):
-            self._rows, self._stacked = (), {}
+            self._rows = ()
+            self._stacked = {}
 
     def copy(self) -> "StreamStates":
         """States that go on from here. No tensor is changed in place, so they share those."""
@@ -64,7 +65,8 @@ class StreamStates:
                 # A view would keep every stream's memory alive for as long as this one pauses.
                 self._apart[key] = views if key in keys else {layer: each.clone() for layer, each in views.items()}
         states = [self._apart.pop(key, {}) for key in keys]
-        self._rows, self._stacked = tuple(keys), max(states, key=len)
+        self._rows = tuple(keys)
+        self._stacked = max(states, key=len)
         if len(keys) > 1:
             self._stacked = {
                 layer: torch.cat([state[layer] if state else torch.zeros_like(like) for state in states])
@@ -98,17 +100,6 @@ def rounds(streams: Mapping[Key, Iterator[Value]]) -> Iterator[dict[Key, Value]]
     """The next value of each stream that has one, until none has."""
     while values := {key: value for key, stream in streams.items() for value in itertools.islice(stream, 1)}:
         yield values
-
-
-def forked(coder: Any, keys: Iterable[Hashable], members: Iterable[str]) -> Any:
-    """A copy of a stream coder. No tensor is changed in place, so shallow copies of the streams' members will do."""
-    other = copy.copy(coder)
-    other.streams, other._states = dict(coder.streams), coder._states.copy()
-    for key in coder.streams.keys() & keys:
-        other.streams[key] = stream = copy.copy(coder.streams[key])
-        for name in members:
-            setattr(stream, name, copy.copy(getattr(stream, name)))
-    return other
 
 
 def _cat(tensors: list[torch.Tensor]) -> torch.Tensor:

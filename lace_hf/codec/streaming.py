@@ -1,8 +1,7 @@
-"""Coding audio as it arrives."""
+"""Streaming: coding audio as it arrives, for one stream or for many that share each pass."""
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,57 +9,18 @@ import torch
 
 from ..audio.samples import check_peak
 from ..devices import to_device
-from ..quantization.bitrate import expected_bitrate, longest_in_speech
-from ..quantization.options import Options, Overrides, check_count
+from ..quantization.options import Options, check_count
 from ..quantization.quantizer import split_items
 from ..quantization.segments import expand
-from .configuration_lace_codec import LaceCodecConfig
 from .stream_batches import Key, Value
 from .stream_decoder import Piece, StreamDecoder
 from .stream_encoder import StreamEncoder
 from .tokens import LaceTokens, check_scales, check_tokens, to_batch
 from .windows import Windowing
 
-CHUNK_SECONDS = 0.32
-_LONGEST_CHUNK_SECONDS = 30
-# With fewer frames than this, a layer has too little choice of boundaries for merging to pay for its durations.
-_SHORTEST_MERGED_CHUNK = 12
-_AMOUNTS = ("compression_rate", "num_quantizers")
 _MOST_STREAMS = 2**20
 # The key of the stream in a coder that has only one.
 _ONLY = object()
-
-
-def chunk_frames(seconds: float, config: LaceCodecConfig) -> int:
-    """The whole frames that come nearest to a chunk's length."""
-    if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not 0 < seconds <= _LONGEST_CHUNK_SECONDS:
-        raise ValueError(f"chunk_seconds must be above 0 and at most {_LONGEST_CHUNK_SECONDS}, not {seconds!r}.")
-    return max(round(seconds * config.frame_rate), 1)
-
-
-def chunk_options(overrides: Overrides, frames: int, config: LaceCodecConfig) -> Options:
-    """The options for chunks of this length. A rate, a threshold or a depth that the caller gives stands.
-
-    Otherwise a bandwidth gets no more layers than it can give their fewest segments. In a short chunk, the bitrate goes
-    to plain layers, and only what is left to one that merges.
-    """
-    options, sizes = config.options(**overrides), config.sizes
-    if options.bandwidth is None and (options.threshold is not None or any(overrides.get(n) for n in _AMOUNTS)):
-        return options
-    bitrate, fewest = expected_bitrate(options, sizes), math.ceil(frames / longest_in_speech(options))
-    codes = bitrate * frames / sizes.layer_bitrate + 1e-9
-    if frames < _SHORTEST_MERGED_CHUNK and (plain := min(int(codes / frames), sizes.num_codebooks)):
-        # The durations of the merged layer take a few bytes.
-        has_room = codes - plain * frames >= fewest + 24 / sizes.code_bits and plain < sizes.num_codebooks
-        depth = plain + (has_room and options.layerwise)
-        if depth > plain or options.vbr:
-            fixed = {"rate_control": "fixed", "nominal_rate": 1.0, "vbr": options.vbr}
-            return options.with_control(bandwidth=bitrate / 1000, num_quantizers=depth, **fixed)
-        return options.with_control(compression_rate=1.0, num_quantizers=plain)
-    if options.bandwidth is None:
-        return options
-    depth = options.full_rate_layers + int((codes - options.full_rate_layers * frames) / fewest)
-    return replace(options, num_quantizers=min(max(depth, 1), options.num_quantizers))
 
 
 class _Streams:
@@ -109,13 +69,13 @@ class LiveEncoders(_Streams):
 
     _coder: StreamEncoder
 
-    def __init__(self, windowing: Windowing, overrides: Overrides, max_streams: int) -> None:
+    def __init__(self, windowing: Windowing, options: Options, max_streams: int) -> None:
         super().__init__(max_streams)
-        config, frames = windowing.config, windowing.chunk_frames
-        self.chunk_seconds = frames / config.frame_rate
-        self.delay_seconds = (frames + windowing.look_ahead) / config.frame_rate
-        self.options = chunk_options(overrides, frames, config)
-        self._coder = StreamEncoder(windowing, self.options)
+        frame_rate = windowing.config.frame_rate
+        self.chunk_seconds = windowing.chunk_frames / frame_rate
+        self.delay_seconds = (windowing.chunk_frames + windowing.look_ahead) / frame_rate
+        self.options = options
+        self._coder = StreamEncoder(windowing, options)
 
     def push(self, samples: Mapping[Key, torch.Tensor | np.ndarray]) -> dict[Key, list[LaceTokens]]:
         """Take `(samples,)` floats of any length for some streams. Return the tokens of each chunk that they complete.
@@ -129,7 +89,8 @@ class LiveEncoders(_Streams):
         return self._encode({key: None}, is_last=True)[key]
 
     def _encode(self, pieces: Mapping[Key, torch.Tensor | None], is_last: bool) -> dict[Key, list[LaceTokens]]:
-        encoder, device = self._coder.copy(pieces), self._coder.windowing.device
+        encoder = self._coder.copy(pieces)
+        device = self._coder.windowing.device
         chunks: dict[Key, list[LaceTokens]] = {key: [] for key in pieces}
         for key, (num_samples, _, layers, scales) in encoder.feed(pieces, is_last):
             tokens = to_batch(split_items(layers), [num_samples], self.options, [scales])
@@ -179,7 +140,8 @@ class LiveDecoders(_Streams):
     def __init__(self, windowing: Windowing, max_streams: int) -> None:
         super().__init__(max_streams)
         self.delay_seconds = windowing.look_ahead / windowing.config.frame_rate
-        self._coder, self._held = StreamDecoder(windowing, is_eager=True), dict[Any, _Held]()
+        self._coder = StreamDecoder(windowing, is_eager=True)
+        self._held = dict[Any, _Held]()
 
     def push(self, tokens: Mapping[Key, LaceTokens]) -> dict[Key, torch.Tensor]:
         """Take the tokens of any number of frames for some streams. Return each one's `(samples,)` that are ready.
@@ -191,7 +153,8 @@ class LiveDecoders(_Streams):
         audio = self._decode({key: (chunk.codes, chunk.scales) for key, chunk in chunks.items()}, is_last=False)
         for key, (codes, _, is_audio) in chunks.items():
             earlier = [self._held[key].is_audio] if key in self._held else []
-            is_audio, count = torch.cat([*earlier, is_audio]), len(audio[key])
+            is_audio = torch.cat([*earlier, is_audio])
+            count = len(audio[key])
             audio[key] = _unpadded(audio[key], is_audio[:count])
             self._held[key] = _Held(codes.shape[1], is_audio[count:])
         return audio
@@ -205,20 +168,22 @@ class LiveDecoders(_Streams):
         if not isinstance(tokens, LaceTokens):
             hint = "Push the chunks one by one" if isinstance(tokens, list) else "Wrap plain codes with from_codes"
             raise ValueError(f"push takes one LaceTokens, not {type(tokens).__name__}. {hint}.")
-        config, tokens = self._coder.windowing.config, tokens.to("cpu")
+        config = self._coder.windowing.config
+        tokens = tokens.to("cpu")
         check_tokens(tokens.audio_codes, tokens.durations)
         batch, layers, _ = tokens.audio_codes.shape
         if batch != 1:
             raise ValueError(f"A stream's tokens are a batch of one, not {batch}. For several, use live_decoders.")
         if key in self._held and layers != (before := self._held[key].layers):
             raise ValueError(f"These tokens have {layers} layers, but the stream so far had {before}.")
-        codes, hop = expand(tokens.audio_codes.long(), tokens.durations.long()), config.hop_length
+        codes = expand(tokens.audio_codes.long(), tokens.durations.long())
+        hop = config.hop_length
         config.check_codes(codes[0])
         frames = codes.shape[-1]
         padding = 0 if tokens.audio_lengths is None else frames * hop - int(tokens.audio_lengths[0])
         if not 0 <= padding < hop:
             raise ValueError(f"audio_lengths do not fit {frames} frames of this model's {hop} samples.")
-        scales = None if tokens.audio_scales is None else check_scales(tokens.audio_scales, [frames])[0, :frames]
+        scales = None if tokens.audio_scales is None else check_scales(tokens.audio_scales, [frames])[0]
         return _Chunk(codes, scales, torch.arange(frames * hop) < frames * hop - padding)
 
     @torch.no_grad()
@@ -239,8 +204,11 @@ class LiveEncoder:
     """`LiveEncoders` for one stream, which needs no key. `LaceCodecModel.live_encoder` makes it."""
 
     def __init__(self, encoders: LiveEncoders) -> None:
-        self.chunk_seconds, self.delay_seconds = encoders.chunk_seconds, encoders.delay_seconds
-        self.options, self._encoders, self._is_flushed = encoders.options, encoders, False
+        self.chunk_seconds = encoders.chunk_seconds
+        self.delay_seconds = encoders.delay_seconds
+        self.options = encoders.options
+        self._encoders = encoders
+        self._is_flushed = False
 
     def push(self, samples: torch.Tensor | np.ndarray) -> list[LaceTokens]:
         """Take `(samples,)` floats of any length, and return the tokens of each chunk that they complete.
@@ -253,7 +221,8 @@ class LiveEncoder:
     def flush(self) -> list[LaceTokens]:
         """End the stream, and return the tokens of what is left."""
         self._check_open()
-        tokens, self._is_flushed = self._encoders.flush(_ONLY), True
+        tokens = self._encoders.flush(_ONLY)
+        self._is_flushed = True
         return tokens
 
     def _check_open(self) -> None:
@@ -265,7 +234,9 @@ class LiveDecoder:
     """`LiveDecoders` for one stream, which needs no key. `LaceCodecModel.live_decoder` makes it."""
 
     def __init__(self, decoders: LiveDecoders) -> None:
-        self.delay_seconds, self._decoders, self._is_flushed = decoders.delay_seconds, decoders, False
+        self.delay_seconds = decoders.delay_seconds
+        self._decoders = decoders
+        self._is_flushed = False
 
     def push(self, tokens: LaceTokens) -> torch.Tensor:
         """Take the tokens of any number of frames, as a batch of one. Return the `(samples,)` that are ready."""

@@ -51,6 +51,11 @@ class LaceTokens(ExplainsForeignNames, ModelOutput):
 
 Tokens = TypeVar("Tokens", LaceTokens, QuantizerOutput)
 
+_ADVICE_BY_AXES = {
+    2: " For one item, write from_codes(audio_codes[None]).",
+    4: " For EnCodec's, write from_codes(audio_codes[0]).",
+}
+
 
 def from_codes(
     audio_codes: torch.Tensor,
@@ -66,21 +71,15 @@ def from_codes(
     """
     codes = torch.as_tensor(audio_codes)
     if codes.ndim != 3:
-        hint = {
-            2: " For one item, write from_codes(audio_codes[None]).",
-            4: " For EnCodec's, write from_codes(audio_codes[0]).",
-        }
-        raise ValueError(
-            f"audio_codes must be (batch, layers, frames), not {tuple(codes.shape)}.{hint.get(codes.ndim, '')}"
-        )
+        advice = _ADVICE_BY_AXES.get(codes.ndim, "")
+        raise ValueError(f"audio_codes must be (batch, layers, frames), not {tuple(codes.shape)}.{advice}")
     batch, _, frames = codes.shape
     if lengths is not None and padding_mask is not None:
         raise ValueError("Give lengths or a padding_mask, not both.")
     given = lengths_from_mask(padding_mask, batch, frames) if lengths is None else lengths
     counts = torch.as_tensor(given, device=codes.device)
-    if codes.numel() and (
-        counts.shape != (batch,) or counts.is_floating_point() or not 0 < counts.min() <= counts.max() <= frames
-    ):
+    is_one_each = counts.shape == (batch,) and not counts.is_floating_point()
+    if codes.numel() and not (is_one_each and 0 < counts.min() <= counts.max() <= frames):
         raise ValueError(
             f"lengths must be {batch} whole numbers of frames from 1 to {frames}, one for each item. "
             "For tokens, they are tokens.durations[:, 0].sum(-1). A mask goes by its name, padding_mask."
@@ -134,8 +133,8 @@ def to_batch(
     return tokens
 
 
-def check_scales(audio_scales: Any, frames: Sequence[int]) -> torch.Tensor:
-    """`audio_scales` as a float32 tensor on the host, unless they do not fit items of these lengths."""
+def check_scales(audio_scales: Any, frames: Sequence[int]) -> list[torch.Tensor]:
+    """Each item's `(frames,)` scales, as float32 on the host, unless they do not fit items of these lengths."""
     is_rows = not isinstance(audio_scales, list | tuple) or all(row is not None for row in audio_scales)
     scales = torch.as_tensor(audio_scales if is_rows else [], dtype=torch.float32).cpu()
     fits = scales.ndim == 2 and len(scales) == len(frames) and scales.shape[1] >= max(frames)
@@ -145,11 +144,10 @@ def check_scales(audio_scales: Any, frames: Sequence[int]) -> torch.Tensor:
             f"audio_scales must be (batch, frames), here {(len(frames), max(frames))}, not {tuple(scales.shape)}. "
             f"Write {DECODE_LINE}."
         )
-    if not all(
-        (row[:count] > 0).all() and row[:count].isfinite().all() for row, count in zip(scales, frames, strict=True)
-    ):
+    rows = [row[:count] for row, count in zip(scales, frames, strict=True)]
+    if not all((row > 0).all() and row.isfinite().all() for row in rows):
         raise ValueError("audio_scales must be positive and finite.")
-    return scales
+    return rows
 
 
 def check_tokens(audio_codes: torch.Tensor, durations: torch.Tensor) -> None:

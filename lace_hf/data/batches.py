@@ -18,7 +18,7 @@ from ..codec.flat_ids import flatten_tokens
 from ..codec.modeling_lace_codec import LaceCodecModel
 from ..codec.pauses import cut_at_pauses
 from ..codec.tokens import LaceTokens, union_align
-from ..quantization.options import Overrides
+from ..quantization.options import Options
 from ..quantization.segments import stack_padded
 from .rows import Row
 from .unreadable import SkippedClip, if_usable, skipped_for
@@ -84,11 +84,11 @@ def run_batch(work: Callable[[list[Samples]], list[Result]], clips: list[Samples
     return run_batch(work, clips[: len(clips) // 2]) + run_batch(work, clips[len(clips) // 2 :])
 
 
-def encode_batch(codec: LaceCodecModel, clips: list[Samples], options: Overrides) -> LaceTokens:
+def encode_batch(codec: LaceCodecModel, clips: list[Samples], options: Options) -> LaceTokens:
     """The tokens of `(samples,)` clips at the codec's sampling rate, coded together."""
     audio = stack_padded([torch.from_numpy(clip) for clip in clips])
     mask = stack_padded([torch.ones(len(clip), dtype=torch.bool) for clip in clips])
-    return codec.encode(audio[:, None], mask, batched=len(clips) > 1, **options)
+    return codec.encode(audio[:, None], mask, batched=len(clips) > 1, options=options)
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ class ClipCoder:
     """Turns speech into the rows of a token set. The batches are a function of the clips and `batch_size` alone."""
 
     codec: LaceCodecModel
-    options: Overrides
+    options: Options
     align: bool
     batch_size: int | None
     flat: bool = False
@@ -131,13 +131,14 @@ class ClipCoder:
         """The token columns of `(samples,)` clips at the codec's sampling rate, coded as one batch."""
         tokens = encode_batch(self.codec, clips, self.options)
         tokens = union_align(tokens) if self.align else tokens
-        codes, durations = tokens.audio_codes.int().cpu().numpy(), tokens.durations.byte().cpu().numpy()
+        codes = tokens.audio_codes.int().cpu().numpy()
+        durations = tokens.durations.byte().cpu().numpy()
         ids = flatten_tokens(tokens, self.codec.config.codebook_size) if self.flat else None
         frames = tokens.durations[:, 0].sum(-1).tolist()
         scales = torch.ones(len(clips), max(frames)) if tokens.audio_scales is None else tokens.audio_scales.cpu()
         return [
             {
-                **({"audio_scales": scales[index, : frames[index]].numpy()} if self.options.get("normalize") else {}),
+                **({"audio_scales": scales[index, : frames[index]].numpy()} if self.options.normalize else {}),
                 **({"input_ids": ids[index].int().cpu().numpy()} if ids else {}),
                 "audio_codes": list(codes[index, :, :width]),
                 "durations": list(durations[index, :, :width]),
@@ -156,7 +157,8 @@ class ClipCoder:
             return itertools.chain(list(itertools.islice(rest, 1)), rest)
 
         def pools() -> Iterator[list[_Piece]]:
-            pool, size = list[_Piece](), 0
+            pool = list[_Piece]()
+            size = 0
             for index, own in enumerate(map_ahead(begun, clips, READERS * is_batched)):
                 for labels, audio in own:
                     pool.append((index, labels, audio))
@@ -164,7 +166,8 @@ class ClipCoder:
                         break
                     if (size := size + len(audio)) >= _POOL_SAMPLES * is_batched:
                         yield pool
-                        pool, size = [], 0
+                        pool = []
+                        size = 0
             yield pool
 
         return itertools.takewhile(

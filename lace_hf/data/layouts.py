@@ -194,7 +194,8 @@ class Folder:
 
     def _parts(self, split: str | None) -> list[Path]:
         """The manifests and folders that `split` names. A split wins over a subfolder of its name."""
-        splits, is_subfolder = self.splits(), bool(split) and (self.root / str(split)).is_dir()
+        splits = self.splits()
+        is_subfolder = bool(split) and (self.root / str(split)).is_dir()
         if splits and (not is_subfolder or matching_splits(splits, str(split))):
             return [splits[name] for name in choose_splits(splits, split, self.root)]
         if not split and len(found := sorted(filter(is_split_name, (each.name for each in self.root.glob("*/"))))) > 1:
@@ -219,7 +220,8 @@ class Folder:
         """The `metadata` table of each folder that has one, and whether there are clips outside those folders."""
         above = (_own_table(each) for each in (folder, *folder.parents) if each.is_relative_to(self.root))
         tables = {folder: table} if (table := next(filter(None, above), None)) else {}
-        manifests, has_other_clips = [path for path in self.splits().values() if path.is_file()], False
+        manifests = [path for path in self.splits().values() if path.is_file()]
+        has_other_clips = False
         for parent, names in walk(folder):
             outer = next((tables[each] for each in (parent, *parent.parents) if each in tables), None)
             if (table := _own_table(parent)) and outer not in (None, table):

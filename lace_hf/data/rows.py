@@ -149,7 +149,8 @@ class RowReader:
     """Turns the entries of one origin into rows. Their columns may differ, as those of JSON lines do."""
 
     def __init__(self, origin: Origin, columns: Columns) -> None:
-        self.origin, self.columns = origin, columns
+        self.origin = origin
+        self.columns = columns
         self._header: dict[str, None] = {}
         self._cells: dict[str, None] = {}
         self._found: dict[str, list[str]] = {}
@@ -184,12 +185,15 @@ class RowReader:
         cell = as_cell(values.get("audio"), entry.get("sampling_rate"))
         if isinstance(values.get("text"), list | dict):
             raise ValueError("its text is not one string. Name another column with --columns text=NAME.")
-        text, span = str(values.get("text", "")), _span(values)
+        text = str(values.get("text", ""))
+        span = _span(values)
         if cell["bytes"] is None and not cell.get("place"):
             cell["path"], name, suffix, speaker = self._file(cell["path"] or "")
             text = text.strip()
         else:
-            name, suffix, speaker = Path(cell["path"] or "").stem or f"{self.origin.prefix}{number}", "", ""
+            name = Path(cell["path"] or "").stem or f"{self.origin.prefix}{number}"
+            suffix = ""
+            speaker = ""
             if span:
                 self._check_span_was_asked_for()
         if span:
@@ -232,7 +236,8 @@ def as_dataset(rows: Iterable[Row]) -> datasets.Dataset:
     """The rows in Arrow's memory, whose audio cells have only the fields that some row uses."""
     kind = pa.struct([*CELL, pa.field("place", PLACE)])
     schema = SCHEMA.set(0, pa.field("audio", kind)).append(pa.field("suffix", pa.string()))
-    tables, digest = [], hashlib.sha256()
+    tables = []
+    digest = hashlib.sha256()
     for batch in _batches(tqdm(rows, "Listing clips", unit="clip", delay=2, leave=False), _BATCH_ROWS):
         table = pa.RecordBatch.from_struct_array(pa.array(batch, pa.struct(schema)))
         fields = dict(zip(kind.names, table["audio"].flatten(), strict=True))
@@ -296,7 +301,9 @@ def _names_of_folder(folder: str, root: str) -> tuple[str, str]:
 
 
 def _span(values: dict[str, Any]) -> Span | None:
-    start, end, duration = _seconds(values, "start"), _seconds(values, "end"), _seconds(values, "duration")
+    start = _seconds(values, "start")
+    end = _seconds(values, "end")
+    duration = _seconds(values, "duration")
     if end is None and duration:
         end = (start or 0) + duration
     if end is not None and end <= (start or 0):

@@ -70,8 +70,10 @@ def missing_bytes(name: str, patterns: list[str]) -> int:
 
 def download(name: str, patterns: list[str]) -> Path:
     """The folder in the Hub's cache that has the matching files. Nothing is fetched unless all of them fit."""
-    (repo_id, revision), cache = split_revision(name), Path(constants.HF_HUB_CACHE).absolute()
-    needed, free = missing_bytes(name, patterns), free_bytes(cache)
+    repo_id, revision = split_revision(name)
+    cache = Path(constants.HF_HUB_CACHE).absolute()
+    needed = missing_bytes(name, patterns)
+    free = free_bytes(cache)
     if needed > free:
         raise OSError(
             f"{repo_id} needs {needed / 1e9:.3g} GB in {cache}, where {free / 1e9:.3g} GB are free. "
@@ -90,7 +92,8 @@ _NUMBERED = re.compile(r"(.+?)-\d+-of-\d+")
 
 def find_shards(names: Iterable[str]) -> list[str]:
     """The shards among the paths of a corpus's files. Empty if its clips are files of their own."""
-    shards, has_files = [], False
+    shards = []
+    has_files = False
     for name in names:
         if name.endswith(SHARD_SUFFIXES) and not name.endswith(METADATA) and "/." not in f"/{name}":
             shards.append(name)
@@ -129,7 +132,8 @@ def _split_of(path: PurePosixPath) -> str:
 
 def _declared_splits(config: dict[str, Any], shards: list[str]) -> dict[str, list[str]]:
     """`data_files` is a pattern, a list of them, or a list of splits that each have such a `path`."""
-    folder, entries = config.get("data_dir", ""), config.get("data_files") or []
+    folder = config.get("data_dir", "")
+    entries = config.get("data_files") or []
     splits: dict[str, list[str]] = defaultdict(list)
     for entry in [entries] if isinstance(entries, str) else entries:
         split, patterns = ("train", entry) if isinstance(entry, str) else (entry["split"], entry["path"])
@@ -155,7 +159,8 @@ def read_shard(file: str, columns: Columns, fence: Path | None, is_streamed: boo
     origin = Origin(file, tuple(map(str, folders)), str(folder), fence, f"{Path(path).stem}_")
     with filesystem.open(path) as stream:
         try:
-            entries, reader = read(stream, file, columns, is_streamed), RowReader(origin, columns)
+            entries = read(stream, file, columns, is_streamed)
+            reader = RowReader(origin, columns)
             yield from reader.rows(entries, _STREAMED_ROWS) if is_streamed else reader.rows(entries)
         # A stream that is left half read is closed at exit, when only builtin names can still be looked up.
         except Exception as error:
@@ -246,15 +251,18 @@ def _needed(schema: pa.Schema, columns: Columns, source: str) -> list[str]:
 
 def _without_audio(table: pa.Table, audio: str, place: dict[str, Any], first_row: int) -> list[dict[str, Any]]:
     """A table's entries. A cell that holds audio gives way to its place, without being copied."""
-    cells, entries = table[audio], table.drop_columns(audio).to_pylist() or [{} for _ in range(len(table))]
-    values, is_held = [None] * len(table), [True] * len(table)
+    cells = table[audio]
+    entries = table.drop_columns(audio).to_pylist() or [{} for _ in range(len(table))]
+    values = [None] * len(table)
+    is_held = [True] * len(table)
     if pa.types.is_struct(cells.type):
         fields = {name: pc.struct_field(cells, name) for name in cells.type.names}
         values = pa.table({name: fields[name] for name in CELL.names[1:] if name in fields}).to_pylist() or values
         holders = [fields[name].is_valid() for name in _holders(cells.type)]
         is_held = functools.reduce(pc.or_, holders, cells.is_null()).to_pylist()
     elif not (_is_binary(cells.type) or pa.types.is_nested(cells.type)):
-        values, is_held = cells.to_pylist(), [False] * len(table)
+        values = cells.to_pylist()
+        is_held = [False] * len(table)
     for row, (entry, value) in enumerate(zip(entries, values, strict=True)):
         own = {"column": audio, "row": first_row + row, "sampling_rate": entry.get("sampling_rate")}
         entry[audio] = stored(None, **place | own) | (value or {}) if is_held[row] else value
@@ -278,9 +286,11 @@ def _tar_entries(stream: IO[bytes], file: str, columns: Columns, is_streamed: bo
             if key in keys:
                 raise ValueError(f"The files of {key} are not neighbours in {file}. Make it with `tar --sort=name`.")
             keys.add(key)
-            entry, notes = {}, {"id": key}
+            entry = {}
+            notes = {"id": key}
             for member in sample:
-                column, content = _key_and_column(member)[1], archive.extractfile(member)
+                column = _key_and_column(member)[1]
+                content = archive.extractfile(member)
                 assert content is not None
                 if is_audio(member.name):
                     place = {"file": file, "offset": member.offset_data, "size": member.size}

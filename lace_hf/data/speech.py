@@ -64,7 +64,8 @@ def load_speech(
         raise ValueError(f"The source must be a path, a Hub id or a datasets.Dataset, not {type(source).__name__}.")
     if isinstance(source, dict):
         parts = [source[name] for name in choose_splits(source, split, "The DatasetDict")]
-        source, split = parts[0] if len(parts) == 1 else datasets.concatenate_datasets(parts), None
+        source = parts[0] if len(parts) == 1 else datasets.concatenate_datasets(parts)
+        split = None
     if split and (isinstance(source, Speech) or Path(source).is_file()):
         raise ValueError(f"A single file or Dataset has no splits, so it has no split {split}.")
     if isinstance(source, Speech):
@@ -123,7 +124,9 @@ class _Files:
     """The files of a corpus on this machine or on the Hub, by their paths from its top."""
 
     def __init__(self, source: str) -> None:
-        self.source, self.path, self.hub_id = source, Path(source), source if is_on_hub(source) else None
+        self.source = source
+        self.path = Path(source)
+        self.hub_id = source if is_on_hub(source) else None
 
     @functools.cached_property
     def on_hub(self) -> list[str]:

@@ -110,7 +110,8 @@ class DelimitedTable:
         for number, cells, _ in self._lines():
             if len(cells) > width:
                 raise ValueError(f"{self.path}, row {number}: it has more | than the first row.")
-            name, text = cells[0], next(filter(None, reversed(cells[1:])), "")
+            name = cells[0]
+            text = next(filter(None, reversed(cells[1:])), "")
             is_file = Path(name).suffix.lower() in AUDIO_SUFFIXES
             entry = {"audio": name, "text": text} if is_file else {"audio": f"{name}.wav", "text": text, "id": name}
             yield number, entry | {str(index): cell for index, cell in enumerate(cells, 1)}
@@ -179,7 +180,8 @@ def lhotse_entries(manifest: Path, read: Callable[[Path], Entries], columns: Col
     supervisions = manifest.with_name(manifest.name.replace("recordings", "supervisions"))
     by_id = {}
     if not _is_cut(first) and recordings != supervisions and recordings.is_file() and supervisions.is_file():
-        manifest, by_id = supervisions, {each["id"]: each for _, each in read(recordings)}
+        manifest = supervisions
+        by_id = {each["id"]: each for _, each in read(recordings)}
     elif _is_supervision(first):
         raise FileNotFoundError(
             f"{manifest} has supervisions. Their recordings must lie beside it, under the same name but for "

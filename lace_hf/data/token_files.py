@@ -5,6 +5,7 @@ import os
 import shutil
 import zlib
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -16,8 +17,10 @@ from tqdm.auto import tqdm
 
 from ..atomic import PARTIAL_PREFIX, atomic_file, keep_private
 from ..audio.reader import Span
+from ..codec.defaults import token_set_options
 from ..codec.flat_ids import IDS_VERSION, FlatIds
 from ..codec.modeling_lace_codec import LaceCodecModel
+from ..migrations import earlier_meanings, is_recorded_as, token_set_fault, upgrade_token_record
 from ..quantization.options import Options, Overrides
 from ..quantization.resolution import from_record
 from .batches import ClipCoder
@@ -37,11 +40,12 @@ def read_record(folder: Path) -> dict[str, Any]:
     record: dict[str, Any] = json.loads((folder / RECORD).read_bytes())
     if record.get("version") not in VERSIONS:
         raise ValueError(f"{folder} has format version {record.get('version')}, which needs a newer lace-hf.")
-    # What came after the record was written had its default.
-    options = json.loads(json.dumps(asdict(from_record(record["options"]))))
-    defaults = {"batched": False, "vocab_size": None, "ids_version": 1 if record.get("vocab_size") else None}
-    defaults |= {"streamed": False, "vbr_version": 1 if options["vbr"] else None}
-    return defaults | record | {"options": options}
+    options = _as_json(from_record(record["options"]))
+    return upgrade_token_record(record | {"options": options})
+
+
+def _as_json(options: Options) -> dict[str, Any]:
+    return dict(json.loads(json.dumps(asdict(options))))
 
 
 def write_record(folder: Path, record: dict[str, Any]) -> None:
@@ -83,15 +87,19 @@ def finished_record(folder: Path) -> dict[str, Any]:
     return record
 
 
-def options_for(folder: Path, codec: LaceCodecModel, overrides: Overrides) -> Options:
-    """A set goes on as it began, where an earlier release meant other options by the same ones."""
-    chosen = codec.config.options(**overrides)
-    if not (folder / RECORD).exists() or chosen.bandwidth is None or overrides.get("vbr"):
-        return chosen
-    # 0.2 had no variable bitrate, and 0.1 recorded a bitrate as the rate and depth that it stood for.
-    capped = codec.config.options(**overrides | {"vbr": False})
-    as_rate = capped.with_control(compression_rate=capped.nominal_rate) if capped.rate_control == "fixed" else capped
-    return recorded if (recorded := from_record(read_record(folder)["options"])) in (capped, as_rate) else chosen
+def options_for(folder: Path, codec: LaceCodecModel, overrides: Overrides, flat: bool) -> Options:
+    """Those of a new set. One that exists goes on as it began, if its release meant that by the same call."""
+    for_new_tts = not (flat or codec.belongs_to_tts)
+    options = token_set_options(codec.config, overrides, for_new_tts)
+    if not (folder / RECORD).exists():
+        return options
+    recorded = read_record(folder)["options"]
+    for meaning, has_tts_defaults in earlier_meanings(overrides):
+        with suppress(ValueError):
+            meant = token_set_options(codec.config, meaning, for_new_tts and has_tts_defaults)
+            if is_recorded_as(recorded, _as_json(meant)):
+                return from_record(recorded)
+    return options
 
 
 def claim(
@@ -104,10 +112,10 @@ def claim(
         write_record(folder, record)
     elif (folder / RECORD).exists():
         before = read_record(folder)
-        if before["vbr_version"] == 1:
+        if fault := token_set_fault(before):
             raise FileExistsError(
-                f"{folder} may lack quiet sound, which `vbr` could take for a pause in lace-hf 0.3, so it cannot go "
-                "on. To redo it, remove it or choose another folder, and run the same command again."
+                f"{folder} {fault}, so it cannot go on. "
+                "To redo it, remove it or choose another folder, and run the same command again."
             )
         if before["fingerprint"] in codec.fingerprints():
             record = record | {"fingerprint": before["fingerprint"]}
@@ -163,7 +171,7 @@ def write_file(path: Path, clips: list[Row], coder: ClipCoder, progress: tqdm) -
     """Code some clips, and write their rows whole or not at all."""
     rows, unreadable = coder.rows(clips, progress)
     extras = {"input_ids": pa.list_(pa.int32())} if coder.flat else {}
-    extras |= {"audio_scales": pa.list_(pa.float32())} if coder.options["normalize"] else {}
+    extras |= {"audio_scales": pa.list_(pa.float32())} if coder.options.normalize else {}
     extras |= {"source_id": pa.string(), "start": pa.float64(), "end": pa.float64()} if coder.max_seconds else {}
     notes = {
         _UNREADABLE: json.dumps(unreadable),
@@ -178,7 +186,9 @@ def is_done(path: Path, clips: Iterable[Row]) -> bool:
     """Whether a file has the tokens of all these clips. It is an error if it has those of others."""
     if not path.exists():
         return False
-    notes, unreadable, clips = pq.read_schema(path).metadata, unreadable_in(path), list(clips)
+    notes = pq.read_schema(path).metadata
+    unreadable = unreadable_in(path)
+    clips = list(clips)
     # 0.2 noted nothing of the labels, nor of the audio in parquet files.
     if notes[_AUDIO] not in (b"", _audio_checksum(clips, unreadable)):
         raise FileExistsError(f"{path.parents[1]} holds tokens of audio that has changed since. Choose another folder.")
@@ -197,7 +207,8 @@ def upgrade_ids(folder: str | os.PathLike[str]) -> bool:
     folder = Path(folder)
     if not (folder / RECORD).is_file() or (record := read_record(folder))["ids_version"] != 1:
         return False
-    layers, longest = record["options"]["num_quantizers"], record["options"]["max_duration"]
+    layers = record["options"]["num_quantizers"]
+    longest = record["options"]["max_duration"]
     layout = FlatIds(record["vocab_size"] // longest, layers, longest)
     for path in tqdm(list(filter(Path.exists, files_of(folder, record))), "Rewriting ids", unit="file", delay=2):
         table = pq.read_table(path)

@@ -25,6 +25,7 @@ from ..codec.flat_ids import IDS_VERSION, FlatIds
 from ..codec.loading import load_codec
 from ..codec.modeling_lace_codec import LaceCodecModel
 from ..devices import processes
+from ..migrations import EARLIER_COLUMNS, may_have_earlier_columns
 from .batches import ClipCoder, default_batch_size
 from .rows import Columns, Row
 from .speech import Source, Speech, hub_id_of, load_speech
@@ -47,13 +48,6 @@ from .token_files import (
 # A file is the unit of work and of memory, so it takes no more than this of a stream, or of recordings to cut.
 _BYTES_PER_FILE = 2**26
 _BYTES_PER_SECOND = 32_000
-# 0.1 and 0.2 overlooked the texts or the speakers of some corpora, and took others for plain folders.
-_EARLIER_READINGS: tuple[Columns, ...] = (
-    {"text": ""},
-    {"speaker_id": ""},
-    {"text": "", "speaker_id": ""},
-    {"audio": ""},
-)
 
 
 class Report(NamedTuple):
@@ -94,14 +88,17 @@ def tokenize_corpus(
         clips_per_file: A file is the unit of work and of memory.
         batch_size: Up to this many clips of like length are coded together, and 1 is exact. By default a GPU takes
             batches by their seconds of audio, a CPU takes one clip at a time, and a resumed set goes on as it began.
-        options: As for `LaceCodecModel.encode`.
+        options: As for `LaceCodecModel.encode`. The defaults are those of `lace tokenize`, which suit a new TTS model.
+            With `flat`, or for the `codec` of a TTS model, they are the codec's own.
     """
     for name, number in [("clips_per_file", clips_per_file), ("batch_size", batch_size), ("max_seconds", max_seconds)]:
         if number is not None and not 1 <= number < math.inf:
             raise ValueError(f"{name} must be at least 1, not {number}.")
-    folder, state, align = Path(folder), processes(), not flat if align is None else align
+    folder = Path(folder)
+    state = processes()
+    align = not flat if align is None else align
     codec = codec if isinstance(codec, LaceCodecModel) else load_codec(codec)
-    chosen = options_for(folder, codec, options)
+    chosen = options_for(folder, codec, options, flat)
     before = read_record(folder) if (folder / RECORD).exists() else {}
     if batch_size is None:
         batch_size = (None if before["batched"] else 1) if before else default_batch_size(codec)
@@ -132,7 +129,7 @@ def tokenize_corpus(
     state.wait_for_everyone()
     if not (folder / RECORD).exists():
         raise FileNotFoundError(f"{folder} must be on a file system that all the machines share.")
-    coder = ClipCoder(codec, asdict(chosen), align, batch_size, flat, max_seconds)
+    coder = ClipCoder(codec, chosen, align, batch_size, flat, max_seconds)
     label = "Tokenizing" if state.num_processes == 1 else f"Tokenizing, process 1 of {state.num_processes}"
     with tqdm(desc=label, unit="clip", delay=2, disable=not state.is_main_process) as progress:
         (_write_stream if is_stream else _write_missing_files)(clips, folder, record, coder, progress)
@@ -151,8 +148,8 @@ def read_tokens(folder: str | os.PathLike[str]) -> tuple[datasets.Dataset, dict[
 
 def _as_begun(load: Callable[[Columns | None], Speech], columns: Columns | None, before: dict[str, Any]) -> Speech:
     """A set of 0.1 or 0.2 goes on with the clips that it began with, where the corpus is now read otherwise."""
-    if before and "max_seconds" not in before and not columns:
-        for reading in ({}, *_EARLIER_READINGS):
+    if before and may_have_earlier_columns(before) and not columns:
+        for reading in ({}, *EARLIER_COLUMNS):
             with suppress(ValueError, OSError):
                 if _describe(clips := load(reading)).items() <= before["data"].items():
                     if reading:
@@ -165,7 +162,8 @@ def _describe(clips: Speech) -> dict[str, int | None]:
     """The checksum changes with any clip's id, speaker, text or span. A stream has only those of its files."""
     if isinstance(clips, datasets.IterableDataset):
         return {"clips": None, "crc32": None}
-    checksum, spans = 0, [name for name in Span._fields if name in clips.features["audio"]]
+    checksum = 0
+    spans = [name for name in Span._fields if name in clips.features["audio"]]
     for table in clips.with_format("arrow").iter(1000):
         batch = table.drop_columns("audio").to_pydict() | {
             n: pc.struct_field(table["audio"], n).to_pylist() for n in spans
@@ -194,13 +192,15 @@ def _in_files(clips: Iterable[Row], clips_per_file: int, size_of: Callable[[Row]
         held.append(clip)
         if (size := size + size_of(clip)) >= _BYTES_PER_FILE or len(held) == clips_per_file:
             yield held
-            held, size = [], 0.0
+            held = []
+            size = 0.0
     if held:
         yield held
 
 
 def _bytes_to_cut(clip: Row) -> float:
-    cell, span = clip["audio"], Span.of(clip["audio"])
+    cell = clip["audio"]
+    span = Span.of(clip["audio"])
     with suppress(OSError, ValueError):
         if span.end and not clip["text_normalized"]:
             return (span.end - (span.start or 0)) * _BYTES_PER_SECOND
@@ -232,7 +232,8 @@ def _write_stream(
     def size_of(clip: Row) -> float:
         return len(clip["audio"]["bytes"] or b"") or (_bytes_to_cut(clip) if coder.max_seconds else 0)
 
-    state, count = processes(), 0
+    state = processes()
+    count = 0
     for count, group in enumerate(_in_files(clips, record["clips_per_file"], size_of), 1):
         path = file_at(folder, record, count - 1)
         if (count - 1) % state.num_processes == state.process_index and not is_done(path, group):

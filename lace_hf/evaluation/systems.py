@@ -107,7 +107,7 @@ class Codec:
         return self.round_trip([clip])[0]
 
     def encode(self, clips: list[Samples]) -> LaceTokens:
-        return encode_batch(self.codec, clips, self.options)
+        return encode_batch(self.codec, clips, self.codec.config.options(**self.options))
 
     def round_trip(self, clips: list[Clip]) -> list[SystemOutput]:
         """Code the clips as one batch. One that the codec refuses fails alone."""

@@ -304,6 +304,7 @@ def _decode_streams(
 ) -> Iterator[torch.Tensor]:
     """Yield `(streams, samples)` for each window of what `_frames_from` gives."""
     for chunk in itertools.chain(chunks, [None]):
-        streams = map(StreamDecoder.flush, decoders) if chunk is None else map(StreamDecoder.push, decoders, *chunk)
+        pieces = [(None, None)] * len(decoders) if chunk is None else zip(*chunk, strict=True)
+        streams = [each.feed({None: own}, chunk is None) for each, own in zip(decoders, pieces, strict=True)]
         for windows in zip(*streams, strict=True):
-            yield torch.cat(windows).cpu()
+            yield torch.cat([audio for _, audio in windows]).cpu()

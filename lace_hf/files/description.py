@@ -54,10 +54,3 @@ def describe_file(source: PathOrFile) -> dict[str, Any]:
         "segment_rate": segments * header.frame_rate / (header.num_quantizers * coded_frames),
         "streams": coded_frames / sum(lengths),
     }
-
-
-def known_fault(settings: dict[str, Any]) -> str | None:
-    """What is wrong with the audio of a file that has these settings, if anything."""
-    if settings.get("vbr") and "vbr_version" not in settings:
-        return "may lack quiet sound, which `vbr` could take for a pause in lace-hf 0.3"
-    return None

@@ -19,18 +19,18 @@ from ..audio.reader import AudioReader, open_audio
 from ..audio.samples import AudioProperties, Samples, check_peak, resample_stream
 from ..audio.tags import without_location
 from ..byte_io import PathOrFile, is_path, open_input
+from ..codec.defaults import chunk_frames, file_options
 from ..codec.fingerprint import VBR_VERSION
 from ..codec.gain import to_gains
 from ..codec.modeling_lace_codec import LaceCodecModel
 from ..codec.stream_encoder import Encoded, StreamEncoder
-from ..codec.streaming import chunk_frames, chunk_options
 from ..codec.windows import Chunker
 from ..format.contents import NO_CODE, Block, Header, StereoParameters, Trailer
 from ..format.records import LaceWriter
 from ..interrupts import held_interrupt, interrupts_held
+from ..quantization.budget import span_frames
 from ..quantization.options import BITRATE_NAMES, CONTROL_NAMES, Options, Overrides
 from ..quantization.quantizer import split_items
-from ..quantization.rate_control import span_frames
 from ..quantization.resolution import merge
 from ..quantization.segments import expand
 from .progress import note_kept, with_progress
@@ -102,13 +102,8 @@ def encode_file(
 
 def plan_encoding(codec: LaceCodecModel, chunk_seconds: float | None, overrides: Overrides) -> tuple[Options, int]:
     """The options of `encode_file`, and the frames in a live chunk or 0."""
-    is_open = all(overrides.get(name) is None for name in (*CONTROL_NAMES, "num_quantizers", "vbr"))
-    if is_open and codec.config.vbr is None and codec.config.threshold is None:
-        overrides = overrides | {"vbr": True}
-    if chunk_seconds is None:
-        return codec.config.options(**overrides), 0
-    frames = chunk_frames(chunk_seconds, codec.config)
-    return chunk_options(overrides, frames, codec.config), frames
+    frames = 0 if chunk_seconds is None else chunk_frames(chunk_seconds, codec.config)
+    return file_options(codec.config, overrides, frames), frames
 
 
 def header_for(source: AudioProperties, codec: LaceCodecModel, options: Options, live_frames: int = 0) -> Header:
@@ -189,9 +184,9 @@ def _encode_blocks(
     encoders = [StreamEncoder(codec.windowing(header.chunk_frames), options) for _ in range(header.channels)]
     stereo = deque[tuple[tuple[StereoParameters, ...], ...]]()
 
-    def frames(streams: Iterable[Iterator[Encoded]]) -> Iterator[torch.Tensor]:
+    def frames(streams: Iterable[Iterator[tuple[None, Encoded]]]) -> Iterator[torch.Tensor]:
         """`(3, streams, layers, frames)`, if they had a window to code. All streams have the same."""
-        rows = [[_as_frames(each, header) for each in stream] for stream in streams]
+        rows = [[_as_frames(each, header) for _, each in stream] for stream in streams]
         if rows[0]:
             yield torch.stack([torch.cat(row, -1) for row in rows], 1)
 
@@ -199,9 +194,9 @@ def _encode_blocks(
         for index, (audio, mix) in enumerate(to_streams(chunks, header, size)):
             stereo.append(mix.stereo)
             for encoder in itertools.compress(encoders, ~mix.is_coded):
-                encoder.skip(range(index * size, (index + 1) * size))
-            yield from frames(map(StreamEncoder.push, encoders, audio))
-        yield from frames(map(StreamEncoder.flush, encoders))
+                encoder.skip(None, range(index * size, (index + 1) * size))
+            yield from frames(each.feed({None: own}) for each, own in zip(encoders, audio, strict=True))
+        yield from frames(each.feed({None: None}, is_last=True) for each in encoders)
 
     for index, (values, _, stop) in enumerate(Chunker(size, 0, 0).cut(tokens())):
         codes, ends, gains = values[..., :stop].numpy()

@@ -17,15 +17,14 @@ from ..byte_io import hash_file, open_input, status_of
 from ..codec.modeling_lace_codec import LaceCodecModel
 from ..format.contents import Header
 from ..format.reader import LaceReader
+from ..migrations import decoding_digests, file_fault, upgrade_file_settings
 from ..quantization.options import Options
 from ..utils import printable
 from .decoder import Request
-from .description import describe_file, known_fault
+from .description import describe_file
 from .encoder import settings_for
 from .marks import State, read_mark
 
-# lace-small had 24 `phase_iterations` in 0.2, and so another digest. It gave the same tokens, and audio as good.
-_DIGESTS_IN_0_2 = {"7013e366": "b2a4e7d8"}
 _HAS_LOCATION = "says where it was recorded, and --keep-location was not given"
 
 
@@ -53,15 +52,12 @@ def why_encode_again(
         return "is of format version 1, which does not record its source"
     if facts["source_hash"] != hash_file(source):
         return "was made from other audio"
-    settings = facts["settings"]
-    if fault := known_fault(settings):
+    settings = upgrade_file_settings(facts["settings"], codec.encoding_digest(), codec.decoding_digest())
+    if fault := file_fault(settings):
         return fault
     if not keep_location and facts["tags"] != without_location(facts["tags"]):
         return _HAS_LOCATION
     expected = settings_for(codec, options, track, keep_location)
-    # Before 0.4, a file stored the decoding digest.
-    if settings.get("weights") in _decoding_digests(codec):
-        settings["weights"] = expected["weights"]
     if facts["fingerprint"] not in codec.fingerprints() or settings.get("weights") != expected["weights"]:
         return "was made with another model"
     wanted = vars(options) | {"chunk_frames": chunk_frames, "has_gains": options.normalize}
@@ -76,7 +72,7 @@ def decoding_marks(source: Path, codec: LaceCodecModel, request: Request) -> lis
     settings: list[object] = [float(codec.config.texture), float(request.start), request.end]
     if request.keep_location:
         settings.append("keep_location")
-    facts = [(source_hash, digest, *settings) for digest in _decoding_digests(codec)]
+    facts = [(source_hash, digest, *settings) for digest in decoding_digests(codec.decoding_digest())]
     return [hashlib.blake2b(repr(each).encode(), digest_size=8).hexdigest() for each in facts]
 
 
@@ -103,11 +99,6 @@ def why_decode_again(target: Path, source: Path, marks: list[str], keep_location
 def _has_location(path: Path) -> bool:
     with open_audio(path) as audio:
         return audio.properties.tags != without_location(audio.properties.tags)
-
-
-def _decoding_digests(codec: LaceCodecModel) -> list[str]:
-    digest = codec.decoding_digest()
-    return [digest, _DIGESTS_IN_0_2[digest]] if digest in _DIGESTS_IN_0_2 else [digest]
 
 
 def _source_hash(path: Path) -> str | None:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cached_property
 from numbers import Number
 from typing import Any
@@ -108,7 +108,8 @@ class IdEncoder:
                 "These rows have input_ids and no text, which Trainer removes as an unused column. "
                 "Train on rows.map(processor), or set remove_unused_columns=False."
             )
-        ids, rate = row.get("audio_ids", row.get("input_ids")), row.get("sampling_rate")
+        ids = row.get("audio_ids", row.get("input_ids"))
+        rate = row.get("sampling_rate")
         speech = self.audio_ids("audio", row.get("audio") if ids is None else None, ids, rate)
         if speech is None:
             raise ValueError(f"A row needs audio, or the input_ids of `lace tokenize --flat`. It has {', '.join(row)}.")
@@ -166,7 +167,7 @@ class IdEncoder:
     def _encode(self, clip: Samples) -> torch.Tensor:
         if os.getpid() != _IMPORTED_BY:
             torch.set_num_threads(1)  # In a forked worker, the parent's pool of threads is gone, and using it hangs.
-        tokens = self.codec.encode(torch.from_numpy(clip)[None, None], **asdict(self.options))
+        tokens = self.codec.encode(torch.from_numpy(clip)[None, None], options=self.options)
         return flatten_tokens(union_align(tokens) if self.aligned else tokens, self.codec.config.codebook_size)[0]
 
 

@@ -20,11 +20,12 @@ from transformers import (
     TensorType,
 )
 
-from ..codec.flat_ids import IDS_VERSION, UPGRADE_STEP, FlatIds, Sequences
+from ..codec.flat_ids import IDS_VERSION, FlatIds, Sequences
 from ..codec.loading import load_codec, load_named_codec
 from ..codec.modeling_lace_codec import LaceCodecModel
 from ..codec.outputs import own_names
 from ..hub.auto import InstalledCode, auto_map, write_loader
+from ..migrations import FLAT_IDS_UPGRADE
 from ..quantization.options import Options
 from ..quantization.resolution import from_record
 from .collator import IdEncoder, stack
@@ -58,7 +59,9 @@ class LaceLMProcessor(InstalledCode, ProcessorMixin):
         self, tokenizer: PreTrainedTokenizerBase, codec: LaceCodecModel, options: Options, aligned: bool = False
     ) -> None:
         super().__init__(tokenizer)
-        self.codec, self.options, self.aligned = codec, options, aligned
+        self.codec = codec
+        self.options = options
+        self.aligned = aligned
         layout = FlatIds(codec.config.codebook_size, options.num_quantizers, options.max_duration)
         self.vocabulary = Vocabulary.add_to(tokenizer, layout)
         self._encoder = IdEncoder(tokenizer, self.vocabulary, codec, options, aligned)
@@ -206,7 +209,8 @@ class LaceLMProcessor(InstalledCode, ProcessorMixin):
         inputs = {} if self._has_own_ids(model) else self._ending(model)
         inputs |= {"max_length": None} if "max_new_tokens" in settings else {}
         inputs |= {**(prompt or {}), **settings}
-        streamer, is_left = self.streamer(chunk_seconds), threading.Event()
+        streamer = self.streamer(chunk_seconds)
+        is_left = threading.Event()
         inputs = {name: each.to(model.device) if torch.is_tensor(each) else each for name, each in inputs.items()}
         inputs["logits_processor"] = [*inputs.get("logits_processor", ()), self.logits_processor()]
         inputs["stopping_criteria"] = [*inputs.get("stopping_criteria", ()), lambda *_, **__: is_left.is_set()]
@@ -234,7 +238,8 @@ class LaceLMProcessor(InstalledCode, ProcessorMixin):
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, **kwargs: Any) -> "LaceLMProcessor":  # type: ignore[override]
         """Load what `save_pretrained` saved, from a folder or the Hub."""
-        name, subfolder = pretrained_model_name_or_path, kwargs.get("subfolder") or ""
+        name = pretrained_model_name_or_path
+        subfolder = kwargs.get("subfolder") or ""
         hub = {key: kwargs[key] for key in _HUB_ARGUMENTS if key in kwargs}
         saved, _ = cls.get_processor_dict(name, subfolder=subfolder, **hub)
         if saved.get("processor_class") != cls.__name__:
@@ -284,5 +289,5 @@ def _own_tokenizer(tokenizer: PreTrainedTokenizerBase | str) -> PreTrainedTokeni
 
 def _check_version(version: int, owner: object) -> None:
     if version != IDS_VERSION:
-        advice = UPGRADE_STEP if version < IDS_VERSION else "They need a newer lace-hf."
+        advice = FLAT_IDS_UPGRADE if version < IDS_VERSION else "They need a newer lace-hf."
         raise ValueError(f"{owner} has flat ids of version {version}, and not {IDS_VERSION}. {advice}")

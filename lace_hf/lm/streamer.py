@@ -11,9 +11,9 @@ import torch
 from transformers import LogitsProcessor, PreTrainedTokenizerBase
 from transformers.generation import BaseStreamer
 
+from ..codec.defaults import CHUNK_SECONDS, chunk_frames
 from ..codec.flat_ids import Sequences, as_sequences, hold
 from ..codec.modeling_lace_codec import LaceCodecModel
-from ..codec.streaming import CHUNK_SECONDS, chunk_frames
 from ..codec.tokens import from_codes
 from ..quantization.segments import Ints
 from .vocabulary import Vocabulary
@@ -30,14 +30,17 @@ class SpeechLogitsProcessor(LogitsProcessor):
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
         """`(batch, vocabulary)` scores, with minus infinity for what cannot follow `(batch, ids)`."""
-        vocabulary, layout = self.vocabulary, self.vocabulary.layout
+        vocabulary = self.vocabulary
+        layout = self.vocabulary.layout
         check_size(scores.shape[-1], vocabulary)
-        ids, places = torch.arange(scores.shape[-1], device=scores.device), torch.arange(input_ids.shape[1])
+        ids = torch.arange(scores.shape[-1], device=scores.device)
+        places = torch.arange(input_ids.shape[1])
         last_marker, last_end = (
             torch.where(input_ids == each, places.to(input_ids.device), -1).amax(-1, keepdim=True).to(scores.device)
             for each in (vocabulary.speech_marker, vocabulary.end)
         )
-        spoken, flat = len(places) - 1 - last_marker, ids - vocabulary.offset
+        spoken = len(places) - 1 - last_marker
+        flat = ids - vocabulary.offset
         allowed = torch.where(
             spoken < layout.num_quantizers,
             flat // layout.codebook_size == spoken,
@@ -113,11 +116,15 @@ class LiveIdDecoder:
     """Turns one stream of a model's ids into audio. `LaceLMProcessor.live_decoder` makes it."""
 
     def __init__(self, decoder: IdDecoder, chunk_seconds: float | None) -> None:
-        self._decoder, self._live = decoder, decoder.codec.live_decoder()
+        self._decoder = decoder
+        self._live = decoder.codec.live_decoder()
         # A causal codec gives the same audio in any chunks, so it need not wait for one to fill.
         self._is_eager = chunk_seconds is None and not self._live.delay_seconds
         self._chunk = chunk_frames(CHUNK_SECONDS if chunk_seconds is None else chunk_seconds, decoder.codec.config)
-        self._ids, self._unfinished, self._decoded, self._is_flushed = np.zeros(0, np.int64), "", 0, False
+        self._ids = np.zeros(0, np.int64)
+        self._unfinished = ""
+        self._decoded = 0
+        self._is_flushed = False
 
     def push(self, ids: Generated) -> torch.Tensor:
         """Take the next id, or any number of them, and return the `(samples,)` that are ready."""
@@ -126,9 +133,11 @@ class LiveIdDecoder:
         if isinstance(ids, str):  # A piece of text may end in the middle of a token.
             text = self._unfinished + ids
             whole = text.rfind(">") + 1
-            ids, self._unfinished = text[:whole], text[whole:]
+            ids = text[:whole]
+            self._unfinished = text[whole:]
         self._ids = np.append(self._ids, self._decoder.sequence(ids))
-        speech, layout = self._decoder.vocabulary.speech(self._ids), self._decoder.vocabulary.layout
+        speech = self._decoder.vocabulary.speech(self._ids)
+        layout = self._decoder.vocabulary.layout
         codes = self._decoder.frame_codes(speech)
         # After a code of any layer but the last, more may land on the same frame.
         is_open = len(speech) > 0 and speech[-1] < layout.first_wait - layout.codebook_size
@@ -137,7 +146,8 @@ class LiveIdDecoder:
 
     def flush(self) -> torch.Tensor:
         """End the stream, and return the `(samples,)` that are left."""
-        codes, self._is_flushed = self._decoder.frame_codes(self._decoder.vocabulary.speech(self._ids)), True
+        codes = self._decoder.frame_codes(self._decoder.vocabulary.speech(self._ids))
+        self._is_flushed = True
         if not codes.numel():
             self._decoder.check_silent(self._ids)
         return torch.cat([self._decode(codes, max(codes.shape[1] - self._decoded, 0)), self._live.flush().cpu()])
@@ -157,7 +167,9 @@ class AudioStreamer(BaseStreamer):
     """
 
     def __init__(self, decoder: IdDecoder, chunk_seconds: float | None, timeout: float | None) -> None:
-        self._decoder, self._queue, self._has_ended = decoder, queue.SimpleQueue[Ints | None](), False
+        self._decoder = decoder
+        self._queue = queue.SimpleQueue[Ints | None]()
+        self._has_ended = False
         self._audio = filter(len, self._decode(LiveIdDecoder(decoder, chunk_seconds), timeout))
 
     def put(self, value: torch.Tensor) -> None:

@@ -39,7 +39,8 @@ class Vocabulary:
             tokenizer.add_special_tokens({"eos_token": "<|lace_end|>"})
         if tokenizer.pad_token is None:
             tokenizer.pad_token = tokenizer.eos_token
-        names, known = _token_names(layout), tokenizer.get_vocab()
+        names = _token_names(layout)
+        known = tokenizer.get_vocab()
         if names[0] not in known:
             # They are not special, as a server would leave special tokens out of its answer.
             tokenizer.add_tokens([AddedToken(name, normalized=False, special=False) for name in names])
@@ -72,7 +73,8 @@ class Vocabulary:
 
         Of several turns, the last counts. Ids that are not audio are dropped.
         """
-        markers, ends = np.flatnonzero(ids == self.speech_marker), np.flatnonzero(ids == self.end)
+        markers = np.flatnonzero(ids == self.speech_marker)
+        ends = np.flatnonzero(ids == self.end)
         earlier = np.searchsorted(ends, markers[-1]) if len(markers) else 0
         edges = np.concatenate([[-1], ends, [len(ids)]])
         turn = ids[edges[earlier] + 1 : edges[earlier + 1]]

@@ -11,27 +11,29 @@ from typing import NamedTuple
 import torch
 
 from .codebooks import Codebook
-from .dp import best_codes
-from .lace import Layer, Segment
-from .segments import Bools, pool, to_durations
+from .lace import Layer, LayerSegmenter
+from .segments import Bools, best_codes, pool, to_durations
 
 # Candidates are scored this many at a time, so that their scores stay in the cache.
 _ROWS = 256
 
 
 def search_layers(
-    latents: torch.Tensor, codebooks: Sequence[Codebook], segment: Segment, earlier: Sequence[Bools], beam_size: int
+    latents: torch.Tensor, codebooks: Sequence[Codebook], segmenter: LayerSegmenter, earlier: Sequence[Bools]
 ) -> list[Layer]:
     """`quantize_layers`, but the codes are settled only after the last layer."""
-    beam, earlier, segments = Beam(latents, beam_size), list(earlier), []
+    beam = Beam(latents, segmenter.options.beam_size)
+    layer_ends: list[Bools] = []
+    layer_durations = []
     for codebook in codebooks:
         choices = beam.choices(codebook)
-        earlier.append(ends := segment(beam.best_residuals(), choices, earlier).ends)
+        ends = segmenter.segment(beam.best_residuals(), choices, [*earlier, *layer_ends]).ends
         durations = to_durations(ends, latents.device)
         beam.advance(codebook, choices, durations)
-        segments.append((durations, ends))
-    rows = zip(beam.best_codes(), segments, strict=True)
-    return [Layer(codes[durations.cumsum(0) - 1], durations, ends) for codes, (durations, ends) in rows]
+        layer_ends.append(ends)
+        layer_durations.append(durations)
+    rows = zip(beam.best_codes(), layer_durations, layer_ends, strict=True)
+    return [Layer(frame_codes[durations.cumsum(0) - 1], durations, ends) for frame_codes, durations, ends in rows]
 
 
 class Choices(NamedTuple):
@@ -57,7 +59,8 @@ class Beam:
     """The candidates for `(frames, dim)` vectors, at most `size` for each frame."""
 
     def __init__(self, vectors: torch.Tensor, size: int) -> None:
-        self.size, self.residuals = size, vectors[:, None]
+        self.size = size
+        self.residuals = vectors[:, None]
         self.codes = vectors.new_zeros(len(vectors), 1, 0, dtype=torch.long)
         self._frames = torch.arange(len(vectors), device=vectors.device)
 
@@ -69,10 +72,9 @@ class Beam:
 
     def advance(self, codebook: Codebook, choices: Choices, durations: torch.Tensor) -> None:
         """Take the layer, with segments of these `(segments,)` durations."""
-        shared, is_merged = (
-            each.repeat_interleave(durations, output_size=len(self._frames))[:, None]
-            for each in (best_codes(pool(choices.best_scores, durations)), durations > 1)
-        )
+        segment_codes = best_codes(pool(choices.best_scores, durations))
+        shared = segment_codes.repeat_interleave(durations, output_size=len(self._frames))[:, None]
+        is_merged = (durations > 1).repeat_interleave(durations, output_size=len(self._frames))[:, None]
         # While the beam is still filling, a merged frame repeats its candidates.
         kept = torch.arange(choices.codes.shape[1], device=shared.device) % self.residuals.shape[1]
         parents = self._frames[:, None], torch.where(is_merged, kept, choices.parents)
@@ -95,11 +97,13 @@ class Beam:
 def _choices(residuals: torch.Tensor, codebook: Codebook, size: int) -> Choices:
     """For `(frames, candidates, dim)` residuals."""
     rows = residuals.flatten(0, 1)
-    gains = codebook.scores(rows) if (own := codebook.gains(rows)) is None else own
+    gains = codebook.gains(rows)
+    if gains is None:
+        gains = codebook.scores(rows)
     errors = residuals.square().sum(-1)
     # A repeated candidate would fill the beam with copies of its branches. Errors alone may be equal by rounding.
-    marks = torch.stack([errors, residuals[..., 0]], -1)
-    is_repeat = (marks[:, :, None] == marks[:, None]).all(-1).tril(-1).any(-1)
+    keys = torch.stack([errors, residuals[..., 0]], -1)
+    is_repeat = (keys[:, :, None] == keys[:, None]).all(-1).tril(-1).any(-1)
     pair_scores = gains.unflatten(0, errors.shape).sub_(errors.masked_fill(is_repeat, torch.inf)[..., None] / 2)
     best_scores = pair_scores.amax(1)
     # The best pairs can only have the best codes, and searching those alone is several times faster.

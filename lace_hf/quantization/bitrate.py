@@ -33,9 +33,9 @@ class Sizes(NamedTuple):
 
 def longest_in_speech(options: Options) -> int:
     """The longest segment that a bandwidth's depth is planned for. Under `vbr`, only pauses have longer ones."""
-    return (
-        min(options.max_duration, 8 if options.rate_control == "search" else 4) if options.vbr else options.max_duration
-    )
+    if not options.vbr:
+        return options.max_duration
+    return min(options.max_duration, 8 if options.rate_control == "search" else 4)
 
 
 def duration_bits(options: Options) -> int:
@@ -61,10 +61,13 @@ def fit_bandwidth(options: Options, sizes: Sizes) -> Options:
     The depth follows the bandwidth, so that the rate stays as near as it can to the nominal one.
     """
     check_count("With a bandwidth, full_rate_layers", options.full_rate_layers, sizes.num_codebooks, least=0)
-    bitrate, longest = round(expected_bitrate(options, sizes), 6), longest_in_speech(options)
-    preferred, per_layer = max(options.rates[0], 1 / longest), sizes.layer_bitrate
+    bitrate = round(expected_bitrate(options, sizes), 6)
+    longest = longest_in_speech(options)
+    preferred = max(options.rates[0], 1 / longest)
+    per_layer = sizes.layer_bitrate
     sparsest = sizes.frame_rate * (sizes.code_bits + duration_bits(options)) / longest
-    lowest, highest = per_layer * options.full_rate_layers or sparsest, per_layer * sizes.num_codebooks
+    lowest = per_layer * options.full_rate_layers or sparsest
+    highest = per_layer * sizes.num_codebooks
     if not lowest <= bitrate <= highest:
         raise ValueError(
             f"A bitrate of {bitrate / 1000:g} kbps is out of this model's range, "
@@ -93,5 +96,7 @@ def expected_bitrate(options: Options, sizes: Sizes) -> float:
     """About how many bits per second these options spend. With a threshold, it is a guess."""
     if options.bandwidth is not None:
         return 1000 * options.bandwidth
-    bits = (rate * (sizes.code_bits + duration_bits(options) * (rate < 1)) for rate in options.rates or [_TYPICAL_RATE])
-    return sizes.frame_rate * options.num_quantizers * fmean(bits)
+    merged_bits = sizes.code_bits + duration_bits(options)
+    rates = options.rates or [_TYPICAL_RATE]
+    bits_per_frame = fmean(rate * (merged_bits if rate < 1 else sizes.code_bits) for rate in rates)
+    return sizes.frame_rate * options.num_quantizers * bits_per_frame

@@ -42,7 +42,7 @@ class Codebook(nn.Module, ABC):
 
 
 class EuclideanCodebook(Codebook):
-    """Nearest-neighbour codewords that follow a moving average of the vectors that they get (see `averages.py`).
+    """Nearest-neighbour codewords that follow a moving average of the vectors that they get (see `losses.py`).
 
     Setting `is_frozen` stops that.
 
@@ -58,7 +58,8 @@ class EuclideanCodebook(Codebook):
 
     def __init__(self, embed: torch.Tensor) -> None:
         super().__init__()
-        self.dim, self.is_frozen = embed.shape[1], False
+        self.dim = embed.shape[1]
+        self.is_frozen = False
         self.register_buffer("embed", embed)
         self.register_buffer("usage", embed.new_zeros(len(embed)))
 
@@ -91,7 +92,9 @@ class ProjectedCodebook(Codebook):
         return _project(self.in_proj, vectors) @ F.normalize(self.codebook.weight.float(), dim=-1).T
 
     def gains(self, vectors: torch.Tensor) -> torch.Tensor:
-        narrow, weight, bias = self.codebook.weight.float(), self.out_proj.weight.float(), self.out_proj.bias.float()
+        narrow = self.codebook.weight.float()
+        weight = self.out_proj.weight.float()
+        bias = self.out_proj.bias.float()
         energies = ((narrow @ (weight.T @ weight) + 2 * bias @ weight) * narrow).sum(-1) + bias @ bias
         return (vectors @ weight) @ narrow.T + (vectors @ bias)[:, None] - energies / 2
 
@@ -99,7 +102,8 @@ class ProjectedCodebook(Codebook):
         return _project(self.out_proj, self.codebook(codes).float())
 
     def forward(self, vectors: torch.Tensor, codes: torch.Tensor) -> Lookup:
-        projected, narrow = _project(self.in_proj, vectors), self.codebook(codes).float()
+        projected = _project(self.in_proj, vectors)
+        narrow = self.codebook(codes).float()
         codewords = _project(self.out_proj, narrow.detach() + (projected - projected.detach()))
         return Lookup(codewords, *vq_losses(projected, narrow))
 

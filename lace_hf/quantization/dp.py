@@ -3,14 +3,11 @@
 `segment_dp` is charged with the error of pooling, and `segment_joint` with the error that is left after quantization.
 """
 
-from collections.abc import Callable
-from dataclasses import replace
-
 import numpy as np
 import torch
 
 from ..utils import jit
-from .segments import Bools, CodeScorer, Floats, Ints, Plan, Segments, pool, to_durations
+from .segments import Bools, CodeScorer, Floats, Ints, Plan, Segments
 
 # Neighbours that get one code cost the same however they are split, but for rounding. So totals count as equal if they
 # differ by less than this fraction of what one of the item's longest segments costs.
@@ -19,48 +16,22 @@ _TIE = 1e-6
 
 def segment_dp(frames: torch.Tensor, plan: Plan, codebook: CodeScorer) -> Segments:
     """The segments whose frames lie closest, in summed squared distance, to their own means."""
-    return cheapest_segments(pooling_costs(frames, plan.max_duration), plan)
+    costs = pooling_costs(frames, plan.max_duration)
+    return Segments(cheapest_ends(costs, plan), costs)
 
 
-def pooling_costs(frames: torch.Tensor, max_duration: int) -> Floats:
-    """`(max_duration, frames)`: entry `[s - 1, t]` is the scatter of the `s` frames that end at frame `t`."""
-    # Scatter is the sum of squared distances over pairs, divided by s. Unlike the difference of sums of squares, that
-    # form does not cancel when neighbours are alike, which is where the choice matters.
-    if frames.is_cpu:
-        pairs = _lag_distances_fused(frames.contiguous().numpy(), max_duration).cumsum(0)
+def segment_joint(frames: torch.Tensor, plan: Plan, codebook: CodeScorer) -> Segments:
+    """The segments whose frames lie closest, in summed squared distance, to the codewords that they get."""
+    scores = codebook.scores(frames)
+    gains = codebook.gains(frames)
+    if plan.weights is not None:
+        scores = scores * plan.weights[:, None]
+        gains = None if gains is None else gains * plan.weights[:, None]
+    if scores.is_cpu and gains is None:
+        costs = _codeword_costs_fused(scores.numpy(), plan.max_duration)
     else:
-        pairs = lag_distances(frames, max_duration).cumsum(0)
-    for lag in range(1, max_duration):
-        pairs[lag, 1:] += pairs[lag - 1, :-1]
-    return pairs / np.arange(1, max_duration + 1)[:, None]
-
-
-def lag_distances(frames: torch.Tensor, max_duration: int) -> Floats:
-    """`(max_duration, frames)`: each frame's squared distance to the one `lag` before it, computed on their device."""
-    distances = frames.new_zeros(max_duration, len(frames))
-    for lag in range(1, min(max_duration, len(frames))):
-        distances[lag, lag:] = (frames[lag:] - frames[:-lag]).square_().sum(-1)
-    return distances.cpu().double().numpy()
-
-
-@jit(fastmath={"reassoc", "contract"})
-def _lag_distances_fused(frames: np.ndarray, max_duration: int) -> Floats:
-    """The same on a CPU, in one pass over the frames."""
-    distances = np.zeros((max_duration, len(frames)))
-    for frame in range(len(frames)):
-        for lag in range(1, min(max_duration, frame + 1)):
-            later, earlier, total = frames[frame], frames[frame - lag], np.float32(0)
-            for i in range(len(later)):
-                total += (later[i] - earlier[i]) * (later[i] - earlier[i])
-            distances[lag, frame] = total
-    return distances
-
-
-def cheapest_segments(costs: Floats, plan: Plan, codes_of: Callable[[Bools], torch.Tensor] | None = None) -> Segments:
-    """`cheapest_ends` as a segmenter's result, which keeps the costs for another count."""
-    ends = cheapest_ends(costs, plan)
-    codes = codes_of(ends) if codes_of else None
-    return Segments(ends, codes, lambda counts: cheapest_segments(costs, replace(plan, counts=counts), codes_of))
+        costs = codeword_costs(scores, gains, plan.max_duration)
+    return Segments(cheapest_ends(costs, plan), costs, scores)
 
 
 def cheapest_ends(costs: Floats, plan: Plan) -> Bools:
@@ -86,14 +57,17 @@ def _solve_penalized(costs: Floats, offsets: Ints, ties: Floats) -> Bools:
     """With no count to track, time and memory are linear in the frames."""
     ends = np.zeros(costs.shape[1], np.bool_)
     for item in range(len(offsets) - 1):
-        offset, length = offsets[item], offsets[item + 1] - offsets[item]
-        best, choice = np.full(length + 1, np.inf), np.ones(length + 1, np.uint8)
+        offset = offsets[item]
+        length = offsets[item + 1] - offsets[item]
+        best = np.full(length + 1, np.inf)
+        choice = np.ones(length + 1, np.uint8)
         best[0] = 0.0
         for end in range(1, length + 1):
             for size in range(1, min(len(costs), end) + 1):
                 total = best[end - size] + costs[size - 1, offset + end - 1]
                 if total + ties[item] < best[end]:
-                    best[end], choice[end] = total, size
+                    best[end] = total
+                    choice[end] = size
         while length > 0:
             ends[offset + length - 1] = True
             length -= choice[length]
@@ -105,9 +79,11 @@ def _solve(costs: Floats, offsets: Ints, counts: Ints, ties: Floats) -> Bools:
     max_duration = costs.shape[0]
     ends = np.zeros(costs.shape[1], np.bool_)
     for item, count in enumerate(counts):
-        offset, length = offsets[item], offsets[item + 1] - offsets[item]
+        offset = offsets[item]
+        length = offsets[item + 1] - offsets[item]
         # After round n, best[j] is the paper's f[j, n], and choice[n, j] its s*[j, n].
-        best, previous = np.full(length + 1, np.inf), np.empty(length + 1)
+        best = np.full(length + 1, np.inf)
+        previous = np.empty(length + 1)
         best[0] = 0.0
         choice = np.empty((count + 1, length + 1), np.uint8)
         for n in range(1, count + 1):
@@ -137,26 +113,47 @@ def _solve(costs: Floats, offsets: Ints, counts: Ints, ties: Floats) -> Bools:
 def _relax(best: Floats, choice: np.ndarray, previous: Floats, costs: Floats, size: int, tie: float) -> None:
     for j in range(len(best)):
         # Selects in place of a branch let the compiler vectorise this loop.
-        total, held, chosen = previous[j] + costs[j], best[j], choice[j]
+        total = previous[j] + costs[j]
+        held = best[j]
+        chosen = choice[j]
         best[j] = total if total + tie < held else held
         choice[j] = np.uint8(size) if total + tie < held else chosen
 
 
-def segment_joint(frames: torch.Tensor, plan: Plan, codebook: CodeScorer) -> Segments:
-    """The segments whose frames lie closest, in summed squared distance, to the codewords that they get."""
-    scores = codebook.scores(frames)
-    gains = codebook.gains(frames)
-    if scores.is_cpu and gains is None:
-        costs = _codeword_costs_fused(scores.numpy(), plan.max_duration)
+def pooling_costs(frames: torch.Tensor, max_duration: int) -> Floats:
+    """`(max_duration, frames)`: entry `[s - 1, t]` is the scatter of the `s` frames that end at frame `t`."""
+    # Scatter is the sum of squared distances over pairs, divided by s. Unlike the difference of sums of squares, that
+    # form does not cancel when neighbours are alike, which is where the choice matters.
+    if frames.is_cpu:
+        pairs = _lag_distances_fused(frames.contiguous().numpy(), max_duration).cumsum(0)
     else:
-        costs = codeword_costs(scores, gains, plan.max_duration)
-    # Scores are affine, so a mean's scores are the mean of its frames' scores: no second product is needed.
-    return cheapest_segments(costs, plan, lambda ends: best_codes(pool(scores, to_durations(ends, frames.device))))
+        pairs = lag_distances(frames, max_duration).cumsum(0)
+    for lag in range(1, max_duration):
+        pairs[lag, 1:] += pairs[lag - 1, :-1]
+    return pairs / np.arange(1, max_duration + 1)[:, None]
 
 
-def best_codes(scores: torch.Tensor) -> torch.Tensor:
-    """`(n, size)` scores to the `(n,)` first codes with the largest. On a CPU, NumPy is several times faster."""
-    return torch.from_numpy(scores.numpy().argmax(-1)) if scores.is_cpu else scores.argmax(-1)
+def lag_distances(frames: torch.Tensor, max_duration: int) -> Floats:
+    """`(max_duration, frames)`: each frame's squared distance to the one `lag` before it, computed on their device."""
+    distances = frames.new_zeros(max_duration, len(frames))
+    for lag in range(1, min(max_duration, len(frames))):
+        distances[lag, lag:] = (frames[lag:] - frames[:-lag]).square_().sum(-1)
+    return distances.cpu().double().numpy()
+
+
+@jit(fastmath={"reassoc", "contract"})
+def _lag_distances_fused(frames: np.ndarray, max_duration: int) -> Floats:
+    """The same on a CPU, in one pass over the frames."""
+    distances = np.zeros((max_duration, len(frames)))
+    for frame in range(len(frames)):
+        for lag in range(1, min(max_duration, frame + 1)):
+            later = frames[frame]
+            earlier = frames[frame - lag]
+            total = np.float32(0)
+            for i in range(len(later)):
+                total += (later[i] - earlier[i]) * (later[i] - earlier[i])
+            distances[lag, frame] = total
+    return distances
 
 
 def codeword_costs(scores: torch.Tensor, gains: torch.Tensor | None, max_duration: int) -> Floats:
@@ -183,14 +180,17 @@ def codeword_costs(scores: torch.Tensor, gains: torch.Tensor | None, max_duratio
 @jit()
 def _codeword_costs_fused(scores: np.ndarray, max_duration: int) -> Floats:
     """The same on a CPU where the scores are the gains, with the sums kept in the cache."""
-    costs, summed = np.zeros((max_duration, len(scores))), np.empty_like(scores[0])
+    costs = np.zeros((max_duration, len(scores)))
+    summed = np.empty_like(scores[0])
     # The compiler vectorises a maximum over integers but not over floats. As integers, positive floats keep their
     # order and negative ones reverse it, which flipping their lower bits undoes.
-    bits, best = summed.view(np.int32), np.empty(1, np.int32)
+    bits = summed.view(np.int32)
+    best = np.empty(1, np.int32)
     for frame in range(len(scores)):
         summed[:] = 0
         for lag in range(min(max_duration, frame + 1)):
-            row, largest = scores[frame - lag], np.int32(-(2**31))
+            row = scores[frame - lag]
+            largest = np.int32(-(2**31))
             for code in range(len(row)):
                 summed[code] += row[code]
             for code in range(len(row)):

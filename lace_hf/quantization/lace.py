@@ -5,14 +5,15 @@ to choose one layer's boundaries are in `dp.py`, which has the paper's dynamic p
 The paper's method is therefore `segmenter="dp"`, and not the default, `"joint"`.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from .codebooks import Codebook
-from .dp import best_codes, segment_dp, segment_joint
+from .dp import cheapest_ends, segment_dp, segment_joint
 from .options import Options
 from .segments import (
     Bools,
@@ -22,6 +23,7 @@ from .segments import (
     Plan,
     Segmenter,
     Segments,
+    best_codes,
     expand,
     pool,
     segment_counts,
@@ -45,54 +47,83 @@ class Layer(NamedTuple):
     ends: Bools
 
 
-Segment = Callable[[torch.Tensor, CodeScorer, Sequence[Bools]], Segments]
-"""Chooses a layer's segments, given its residual, its codebook and the `ends` of the layers before it."""
-
-
 def quantize_layers(
-    latents: torch.Tensor, codebooks: Sequence[Codebook], segment: Segment, earlier: Sequence[Bools] = ()
+    latents: torch.Tensor, codebooks: Sequence[Codebook], segmenter: "LayerSegmenter", earlier: Sequence[Bools] = ()
 ) -> list[Layer]:
     """Each layer segments what the layers before it left, gives each segment's mean a code, and subtracts that.
 
     This is layer-wise compression (section III-A). At layer l, `residual` is the paper's Rˡ and `ends` marks its Bˡ.
+    `earlier` has the ends of any layers before these.
     """
-    residual, earlier, layers = latents.clone(), list(earlier), []
+    residual = latents.clone()
+    layers: list[Layer] = []
     for codebook in codebooks:
-        ends, codes, _ = segment(residual, codebook, earlier)
-        durations = to_durations(ends, residual.device)
-        if codes is None:
+        segments = segmenter.segment(residual, codebook, [*earlier, *(layer.ends for layer in layers)])
+        durations = to_durations(segments.ends, residual.device)
+        if segments.scores is None:
             codes = best_codes(codebook.scores(pool(residual, durations)))
+        else:  # Scores are affine, so a mean's scores are the mean of its frames' scores.
+            codes = best_codes(pool(segments.scores, durations))
         residual -= codebook.decode(codes).repeat_interleave(durations, 0, output_size=len(residual))
-        layers.append(Layer(codes, durations, ends))
-        earlier.append(ends)
+        layers.append(Layer(codes, durations, segments.ends))
     return layers
 
 
-def segment_layer(
-    residual: torch.Tensor,
-    codebook: CodeScorer,
-    earlier: Sequence[Bools],
-    options: Options,
-    lengths: Ints,
-    rates: Floats | None = None,
-    penalties: Floats | None = None,
-) -> Segments:
-    """The `Segment` of these options, for items of `(batch,)` frames.
+@dataclass(frozen=True)
+class LayerSegmenter:
+    """Chooses each layer's segments as the options say, for a packed batch.
 
-    `rates`, of shape `(layers,)` or `(layers, batch)`, take the place of the options' control. `(batch,)` `penalties`
-    take that of their threshold.
+    Attributes:
+        lengths: `(batch,)` frames per item.
+        rates: `(layers,)` or `(layers, batch)` compression rates, in place of the options' control.
+        penalties: `(batch,)` rate penalties, in place of the options' control.
+        weights: `(frames,)`, how much each frame's error counts for the `joint` segmenter.
     """
-    layer, allowed = len(earlier), allowed_ends(earlier, options, len(residual))
-    if layer < options.full_rate_layers or (layer > 0 and not options.layerwise):
-        return Segments(allowed)
-    threshold = penalties.repeat(lengths) if penalties is not None else options.threshold if rates is None else None
-    rate = 1.0 if threshold is not None else (options.rates if rates is None else rates)[layer]
-    counts = segment_counts(rate, lengths, options.max_duration)
-    plan = Plan(lengths, allowed, counts, options.max_duration, threshold, vars(options))
-    if threshold is None and (counts >= plan.count(allowed)).all():
-        return Segments(allowed)
-    # Shared segments serve all layers, so the first layer's codewords must not decide them.
-    name = "dp" if options.segmenter == "joint" and not options.layerwise else options.segmenter
+
+    options: Options
+    lengths: Ints
+    rates: Floats | None = None
+    penalties: Floats | None = None
+    weights: torch.Tensor | None = None
+
+    def segment(self, residual: torch.Tensor, codebook: CodeScorer, earlier: Sequence[Bools]) -> Segments:
+        """The next layer's segments, given its `(frames, dim)` residual and the ends of the layers before it."""
+        return segment_layer(residual, codebook, self.plan(earlier))
+
+    def plan(self, earlier: Sequence[Bools]) -> Plan:
+        """Where the next layer's segments may end, and how many it wants or what each one costs."""
+        options = self.options
+        rate, threshold = self._control(len(earlier))
+        anchors = allowed_ends(earlier, options, self.lengths.sum())
+        counts = segment_counts(rate, self.lengths, options.max_duration)
+        return Plan(self.lengths, anchors, counts, options.max_duration, threshold, vars(options), self.weights)
+
+    def merges(self, layer: int) -> bool:
+        """Whether this layer chooses segments. If not, it ends one wherever it may."""
+        return layer >= self.options.full_rate_layers and (layer == 0 or self.options.layerwise)
+
+    def _control(self, layer: int) -> tuple[Floats | float, Floats | float | None]:
+        """A layer's rate, and the threshold that takes its place if there is one."""
+        if not self.merges(layer):
+            return 1.0, None
+        if self.penalties is not None:
+            return 1.0, self.penalties.repeat(self.lengths)
+        if self.rates is not None:
+            return self.rates[layer], None
+        if self.options.threshold is not None:
+            return 1.0, self.options.threshold
+        return self.options.rates[layer], None
+
+
+def segment_layer(residual: torch.Tensor, codebook: CodeScorer, plan: Plan, before: Segments | None = None) -> Segments:
+    """Run the options' segmenter on a plan. If it has run `before` with other counts, its costs serve again."""
+    if before is not None and before.costs is not None:
+        return before._replace(ends=cheapest_ends(before.costs, plan))
+    if plan.threshold is None and (plan.counts >= plan.count(plan.anchors)).all():
+        return Segments(plan.anchors)
+    name = plan.options["segmenter"]
+    if name == "joint" and not plan.options["layerwise"]:
+        name = "dp"  # Shared segments serve all layers, so the first layer's codewords must not decide them.
     return SEGMENTERS[name](residual, plan, codebook)
 
 

@@ -69,15 +69,19 @@ def straight_through_pass(
         layerwise: The option that it was given.
         depths: `(frames,)` how many layers count at each frame, or None for all.
     """
-    num_frames, outputs, assignments = len(latents), [], []
+    num_frames = len(latents)
+    outputs = []
+    assignments = []
     depths = torch.full((num_frames,), len(layers), device=latents.device) if depths is None else depths
-    distances, error = latents.new_zeros(2, dtype=torch.float32), latents.new_zeros(1, dtype=torch.float32)
+    distances = latents.new_zeros(2, dtype=torch.float32)
+    error = latents.new_zeros(1, dtype=torch.float32)
     with torch.autocast(latents.device.type, enabled=False):
         for first, stack in quantizer.first_layers(len(layers)):
             inputs = residual = stack.project_in(latents.float())
             total = torch.zeros_like(inputs)
             for layer, codebook in enumerate(stack.codebooks, first):
-                (codes, durations, _), counts = layers[layer], layer < depths
+                codes, durations, _ = layers[layer]
+                counts = layer < depths
                 means = pool(residual, durations)
                 codewords, *errors = codebook(means, codes)
                 weights = durations * counts[durations.cumsum(0) - 1]
@@ -150,7 +154,8 @@ def _statistics(assignment: Assignment) -> torch.Tensor:
     for a dead code and then a 1, or zeros. Only the first process fills those.
     """
     codebook, means, codes, durations = assignment
-    size, offsets = len(codebook.get_buffer("embed")), means - codebook.decode(codes)
+    size = len(codebook.get_buffer("embed"))
+    offsets = means - codebook.decode(codes)
     spares = min(size, _MOST_REVIVED)
     rows = means.new_zeros(size + spares, means.shape[1] + 1)
     rows.index_add_(0, codes, F.pad(offsets, (0, 1), value=1.0) * durations[:, None])
@@ -162,7 +167,8 @@ def _statistics(assignment: Assignment) -> torch.Tensor:
 
 def _learn(codebook: EuclideanCodebook, statistics: torch.Tensor, decay: float) -> None:
     size = len(codebook.embed)
-    totals, spares = statistics[:size], statistics[size:]
+    totals = statistics[:size]
+    spares = statistics[size:]
     frames = totals[:, -1].sum()
     totals = totals * ((1 - decay) / (frames / size).clamp(min=1))
     usage = decay * _assumed_usage(codebook) + totals[:, -1]
@@ -185,7 +191,8 @@ def _assumed_usage(codebook: EuclideanCodebook) -> torch.Tensor:
 
     Training gives usage to every codeword that it places, so one without usage came from outside, by whatever way.
     """
-    usage, is_new = codebook.usage, codebook.usage == 0
+    usage = codebook.usage
+    is_new = codebook.usage == 0
     is_loaded = is_new & (is_new & codebook.embed.any(-1)).any()
     mean = torch.where(is_new.all(), 1.0, usage.sum() / (~is_new).sum())
     return torch.where(is_loaded, mean, usage)

@@ -121,7 +121,9 @@ class Options(OptionFields):
     def rates(self) -> tuple[float, ...]:
         """Each layer's compression rate, or for a bandwidth its nominal one. A threshold has none."""
         rate: Any = self.nominal_rate if self.compression_rate is None else self.compression_rate
-        return () if rate is None else rate if isinstance(rate, tuple) else (rate,) * self.num_quantizers
+        if rate is None:
+            return ()
+        return rate if isinstance(rate, tuple) else (rate,) * self.num_quantizers
 
     @property
     def free_layers(self) -> int:

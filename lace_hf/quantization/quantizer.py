@@ -1,6 +1,5 @@
 """A backbone's codebooks, in one or more stacks. Inference and training both choose their tokens here."""
 
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -10,7 +9,7 @@ import torch
 
 from .beam import search_layers
 from .codebooks import Codebook
-from .lace import Layer, Segment, quantize_layers, segment_layer
+from .lace import Layer, LayerSegmenter, quantize_layers
 from .options import MAX_FRAMES, Options
 from .segments import Bools, Floats, Ints, stack_padded, to_durations
 
@@ -59,36 +58,34 @@ class Quantizer:
                 yield first, replace(stack, codebooks=stack.codebooks[: depth - first])
             first += len(stack.codebooks)
 
-    @torch.no_grad()
     def encode(
-        self,
-        latents: torch.Tensor,
-        options: Options,
-        lengths: Ints | None = None,
-        rates: Floats | None = None,
-        segment: Segment | None = None,
+        self, latents: torch.Tensor, options: Options, lengths: Ints | None = None, rates: Floats | None = None
     ) -> list[Layer]:
-        """Segment and quantize the residual, layer after layer.
+        """`quantize` at the options' own rate or threshold. It knows no budget, so see `encode_items` for a bandwidth.
 
         Args:
             latents: `(frames, dim)`, the items of a batch end to end.
-            options: How to segment, and how many layers to use.
             lengths: `(batch,)` frames per item. None is one item.
-            rates: `(layers, batch)` compression rates, in place of the options' control.
-            segment: In place of the paper's choice of segments. Rate control passes its own.
+            rates: `(layers,)` or `(layers, batch)` compression rates, in place of the options' control.
         """
         lengths = np.array([len(latents)]) if lengths is None else lengths
-        if lengths.max() > MAX_FRAMES:
-            raise ValueError(f"{lengths.max():,} frames are too many for one pass (the limit is {MAX_FRAMES:,}).")
-        segment = segment or functools.partial(segment_layer, options=options, lengths=lengths, rates=rates)
+        return self.quantize(latents, LayerSegmenter(options, lengths, rates))
+
+    @torch.no_grad()
+    def quantize(self, latents: torch.Tensor, segmenter: LayerSegmenter) -> list[Layer]:
+        """Segment and quantize the residual of `(frames, dim)` latents, stack after stack and layer after layer."""
+        if (longest := segmenter.lengths.max()) > MAX_FRAMES:
+            raise ValueError(f"{longest:,} frames are too many for one pass (the limit is {MAX_FRAMES:,}).")
+        options = segmenter.options
         layers: list[Layer] = []
         with torch.autocast(latents.device.type, enabled=False):
             for _, stack in self.first_layers(options.num_quantizers):
-                vectors, earlier = stack.project_in(latents.float()), [layer.ends for layer in layers]
+                vectors = stack.project_in(latents.float())
+                earlier = [layer.ends for layer in layers]
                 if options.beam_size == 1 or len(stack.codebooks) == 1:
-                    layers += quantize_layers(vectors, stack.codebooks, segment, earlier)
+                    layers += quantize_layers(vectors, stack.codebooks, segmenter, earlier)
                 else:
-                    layers += search_layers(vectors, stack.codebooks, segment, earlier, options.beam_size)
+                    layers += search_layers(vectors, stack.codebooks, segmenter, earlier)
         return layers
 
     def decode(self, codes: torch.Tensor) -> torch.Tensor:
@@ -109,17 +106,21 @@ def split_frames(ends: Sequence[Bools], lengths: Ints) -> list[Bools]:
 
 def move_layers(layers: Sequence[Layer], device: torch.device | str) -> list[Layer]:
     """The layers on another device, in one transfer."""
-    codes = torch.cat([layer.codes for layer in layers]).to(device).split([len(layer.codes) for layer in layers])
-    return [Layer(own, to_durations(ends, own.device), ends) for own, (*_, ends) in zip(codes, layers, strict=True)]
+    moved = torch.cat([layer.codes for layer in layers]).to(device)
+    codes = moved.split([len(layer.codes) for layer in layers])
+    return [
+        Layer(own, to_durations(layer.ends, moved.device), layer.ends) for own, layer in zip(codes, layers, strict=True)
+    ]
 
 
 def split_layers(layers: Sequence[Layer], lengths: Ints) -> list[list[Layer]]:
     """The layers of each item of a packed batch, whose items have these `(batch,)` frames."""
-    rows = []
+    starts = lengths.cumsum() - lengths
+    by_layer = []
     for codes, durations, ends in layers:
-        counts = np.add.reduceat(ends, lengths.cumsum() - lengths, dtype=np.int64).tolist()
-        rows.append(map(Layer, codes.split(counts), durations.split(counts), np.split(ends, lengths.cumsum()[:-1])))
-    return list(map(list, zip(*rows, strict=True)))
+        counts = np.add.reduceat(ends, starts, dtype=np.int64).tolist()
+        by_layer.append(map(Layer, codes.split(counts), durations.split(counts), np.split(ends, starts[1:])))
+    return [list(item) for item in zip(*by_layer, strict=True)]
 
 
 def split_items(layers: Sequence[Layer], lengths: Ints | None = None) -> list[ItemTokens]:

@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import asdict
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..migrations import upgrade_options
 from ..utils import check_names
 from .bitrate import Sizes, expected_bitrate, fit_bandwidth
 from .options import (
@@ -24,24 +25,12 @@ from .options import (
 
 DEFAULT_RATE = 0.4
 # Under `vbr`, these two take the place of a model's own `max_duration` and `full_rate_layers`.
-VBR_FIELDS = ("vbr_max_duration", "vbr_full_rate_layers")
-_LONGEST_PAUSE_SECONDS, _LONGEST_PAUSE_FRAMES = 2.56, 128
+VBR_FIELDS = {"vbr_max_duration": "max_duration", "vbr_full_rate_layers": "full_rate_layers"}
+_LONGEST_PAUSE_SECONDS = 2.56
+_LONGEST_PAUSE_FRAMES = 128
 
 Fields = dict[str, Any]
 """A value for every option and perhaps for the `VBR_FIELDS`, as a config holds them. At most one control is set."""
-
-# Every record of 0.1 and 0.2 has these, and a call seldom does.
-_IN_OLD_RECORDS = {
-    "compression_rate",
-    "threshold",
-    "num_quantizers",
-    "segmenter",
-    "max_duration",
-    "anchor_layer",
-    "layerwise",
-    "density_neighbors",
-    "density_penalty",
-}
 
 
 def resolve(defaults: Fields, overrides: Overrides, sizes: Sizes) -> Options:
@@ -50,17 +39,22 @@ def resolve(defaults: Fields, overrides: Overrides, sizes: Sizes) -> Options:
     if fields["num_quantizers"] is None:
         fields["num_quantizers"] = sizes.num_codebooks
     check_count("num_quantizers", fields["num_quantizers"], sizes.num_codebooks)
-    if fields["vbr"] and fields["bandwidth"] is None:
+
+    if fields["vbr"] is None:
+        fields["vbr"] = fields["bandwidth"] is not None
+    elif fields["vbr"] and fields["bandwidth"] is None:
         fields = _at_own_bitrate(fields, sizes)
-    fields["vbr"] = fields["bandwidth"] is not None if fields["vbr"] is None else fields["vbr"]
-    fields["normalize"] = sizes.depends_on_level and (
-        fields["vbr"] if fields["normalize"] is None else fields["normalize"]
-    )
+    if not sizes.depends_on_level:
+        fields["normalize"] = False
+    elif fields["normalize"] is None:
+        fields["normalize"] = fields["vbr"]
     if fields["vbr"]:
         longest = min(round(_LONGEST_PAUSE_SECONDS * sizes.frame_rate), _LONGEST_PAUSE_FRAMES)
         fields["max_duration"] = fields.get("vbr_max_duration", longest)
         fields["full_rate_layers"] = fields.get("vbr_full_rate_layers", 0)
-    if (options := _freeze(fields)).control is not Control.BITRATE:
+
+    options = _freeze(fields)
+    if options.control is not Control.BITRATE:
         return options
     options = fit_bandwidth(options, sizes)
     if overrides.get("num_quantizers") not in (None, options.num_quantizers):
@@ -74,24 +68,53 @@ def resolve(defaults: Fields, overrides: Overrides, sizes: Sizes) -> Options:
 def merge(defaults: Fields, overrides: Overrides) -> Fields:
     """`defaults` under `overrides`. Overrides must agree with each other, and a default gives way to any of them."""
     check_names(overrides, OPTION_NAMES, "option")
-    if is_old_record(overrides):
-        overrides = upgrade(overrides)
-    given = {name: value for name, value in overrides.items() if value is not None}
+    given = {name: value for name, value in upgrade_options(overrides).items() if value is not None}
     given |= {name: value.item() for name, value in given.items() if isinstance(value, np.generic)}
-    if len(controls := [name for name in CONTROL_NAMES if name in given]) > 1:
-        raise ValueError(f"{controls[1]} contradicts {controls[0]}, as it takes its place. Give only one of them.")
     if "compression_rate" in given:
         given["compression_rate"] = np.asarray(given["compression_rate"]).tolist()
-    if "bandwidth" not in given and (amounts := [name for name in (*controls, "num_quantizers") if name in given]):
-        if given.get("vbr"):
-            raise ValueError(f"vbr=True keeps to a bandwidth, so it contradicts {amounts[0]}.")
-        if not controls and (defaults["bandwidth"] is not None or defaults["vbr"]):
-            given["compression_rate"] = 1.0  # As in transformers, a depth alone means plain RVQ.
-        given["vbr"] = False
-    elif "bandwidth" in given:
-        given.setdefault("vbr", None)
-    for_vbr = {name: given[name[4:]] for name in VBR_FIELDS if name[4:] in given}
+    given |= _implied_by(given, defaults)
+    for_vbr = {twin: given[name] for twin, name in VBR_FIELDS.items() if name in given}
     return _give_way(defaults, given) | given | for_vbr
+
+
+def _implied_by(given: Fields, defaults: Fields) -> Fields:
+    """What a control or a depth in the call says of `vbr` and of the rate."""
+    controls = [name for name in CONTROL_NAMES if name in given]
+    if len(controls) > 1:
+        raise ValueError(f"{controls[1]} contradicts {controls[0]}, as it takes its place. Give only one of them.")
+    if "bandwidth" in given:
+        return {"vbr": given.get("vbr")}
+    amounts = [name for name in (*controls, "num_quantizers") if name in given]
+    if not amounts:
+        return {}
+    if given.get("vbr"):
+        raise ValueError(f"vbr=True keeps to a bandwidth, so it contradicts {amounts[0]}.")
+    if not controls and (defaults["bandwidth"] is not None or defaults["vbr"]):
+        return {"vbr": False, "compression_rate": 1.0}  # As in transformers, a depth alone means plain RVQ.
+    return {"vbr": False}
+
+
+class Assignments(NamedTuple):
+    """The options that were assigned to a config one by one, over the model's `own`. They count as one call."""
+
+    own: Fields
+    given: Overrides
+
+    def merged(self) -> Fields:
+        return merge(self.own, self.given)
+
+    def then(self, name: str, value: Any) -> "Assignments":
+        """With one more, which takes the place of any that it contradicts. None clears the option."""
+        if value is None:
+            return Assignments(self.merged() | {name: None}, _without(self.given, {name}))
+        replaced = {"bandwidth"} if name == "num_quantizers" else replaced_by({name: value})
+        # A bandwidth is met in the way of the control that it replaces, so that one becomes the model's own.
+        own = self.merged() if replaced.intersection(self.given, CONTROL_NAMES) else self.own
+        return Assignments(own, _without(self.given, replaced) | {name: value})
+
+
+def _without(overrides: Overrides, names: set[str]) -> Overrides:
+    return {name: value for name, value in overrides.items() if name not in names}
 
 
 def replaced_by(later: Mapping[str, Any]) -> set[str]:
@@ -105,27 +128,14 @@ def replaced_by(later: Mapping[str, Any]) -> set[str]:
 def from_record(record: Mapping[str, Any]) -> Options:
     """The options that any release stored, as `dataclasses.asdict` of them."""
     check_names(record, OPTION_NAMES, "stored option")
-    fields = asdict(OptionFields()) | (dict(record) if "rate_control" in record else upgrade(record))
+    fields = asdict(OptionFields()) | upgrade_options(record)
     return _freeze(fields | {name: bool(fields[name]) for name in ("vbr", "normalize")})
-
-
-def is_old_record(options: Mapping[str, Any]) -> bool:
-    """Whether these are all the options as 0.1 or 0.2 stored them."""
-    return options.keys() >= _IN_OLD_RECORDS and "rate_control" not in options
-
-
-def upgrade(stored: Mapping[str, Any]) -> Fields:
-    """The meaning of fields from 0.1 or 0.2. They held up to three controls, of which the last was in force."""
-    fields = asdict(OptionFields(vbr=False)) | dict(stored) | dict.fromkeys(CONTROL_NAMES)
-    for name in CONTROL_NAMES:
-        if stored.get(name) is not None:
-            fields = _without_control(fields, name) | {name: stored[name]}
-    return fields if _has_penalty(fields) else fields | {"full_rate_layers": 0}
 
 
 def _give_way(defaults: Fields, given: Fields) -> Fields:
     """The defaults, less those that do not go with what is given."""
-    fields, was_similarity = dict(defaults), defaults["segmenter"] in SIMILARITY_SEGMENTERS
+    fields = dict(defaults)
+    was_similarity = defaults["segmenter"] in SIMILARITY_SEGMENTERS
     is_similarity = given.get("segmenter", defaults["segmenter"]) in SIMILARITY_SEGMENTERS
     if is_similarity != was_similarity:  # A similarity makes no sense as a penalty, nor a penalty as a similarity.
         fields |= {"threshold": None, "rate_control": None}
@@ -151,10 +161,8 @@ def _at_own_bitrate(fields: Fields, sizes: Sizes) -> Fields:
     """The fields, with a bandwidth of what their fixed rate spends."""
     if fields["threshold"] is not None:
         raise ValueError("vbr=True needs a bandwidth, and this model has a threshold in place of one. Give one.")
-    bitrate = min(
-        expected_bitrate(_freeze(fields | {"vbr": False, "normalize": False}), sizes),
-        sizes.layer_bitrate * sizes.num_codebooks,
-    )
+    at_fixed_rate = _freeze(fields | {"vbr": False, "normalize": False})
+    bitrate = min(expected_bitrate(at_fixed_rate, sizes), sizes.layer_bitrate * sizes.num_codebooks)
     return _without_control(fields, "bandwidth") | {"bandwidth": round(bitrate / 1000, 9)}
 
 
@@ -165,7 +173,8 @@ def _without_control(fields: Fields, successor: str) -> Fields:
         learned["nominal_rate"] = fmean(np.ravel(fields["compression_rate"]))
     if successor == "bandwidth" and fields["threshold"] is not None and _has_penalty(fields):
         learned |= {"rate_control": "search", "initial_penalty": fields["threshold"] or None}
-    return fields | dict.fromkeys(CONTROL_NAMES) | {name: learned[name] for name in learned if fields[name] is None}
+    unless_set = {name: value for name, value in learned.items() if fields[name] is None}
+    return fields | dict.fromkeys(CONTROL_NAMES) | unless_set
 
 
 def _has_penalty(fields: Fields) -> bool:

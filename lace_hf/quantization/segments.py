@@ -33,6 +33,7 @@ class Plan:
         max_duration: The longest segment, in frames (the paper's U).
         threshold: In place of a count: a similarity τ, or the penalty for a segment, which may be `(frames,)`.
         options: All of the call's options by name, for a segmenter that has some of its own.
+        weights: `(frames,)`, how much each frame's error counts. Only `joint` reads them.
     """
 
     lengths: Ints
@@ -41,6 +42,7 @@ class Plan:
     max_duration: int
     threshold: float | Floats | None = None
     options: Mapping[str, Any] = field(default_factory=dict)
+    weights: torch.Tensor | None = None
 
     @property
     def offsets(self) -> Ints:
@@ -60,17 +62,17 @@ class Plan:
 
 
 class Segments(NamedTuple):
-    """What a segmenter found.
+    """What a segmenter found, and what it computed on its way that would be costly to compute again.
 
     Attributes:
         ends: `(frames,)`, true at each segment's last frame.
-        codes: `(segments,)`, if it found them on its way.
-        recut: Gives the segments for other `(batch,)` counts, if it can without going back to the device for costs.
+        costs: The dynamic programme's table, which serves for any count.
+        scores: `(frames, size)`, the codebook's scores of each frame.
     """
 
     ends: Bools
-    codes: torch.Tensor | None = None
-    recut: Callable[[Ints], "Segments"] | None = None
+    costs: Floats | None = None
+    scores: torch.Tensor | None = None
 
 
 class CodeScorer(Protocol):
@@ -109,27 +111,6 @@ def cap_durations(ends: Bools, anchors: Bools, max_duration: int) -> Bools:
     return capped
 
 
-def search_thresholds(split: Callable[[Floats], Bools], plan: Plan, low: float, high: float) -> Bools:
-    """Bisect one threshold per item, and return the split whose count comes nearest to the plan's.
-
-    `split` takes `(batch,)` thresholds, and gives more segments as they rise from `low` to `high`.
-    """
-    wanted = plan.reachable_counts()
-    below, above = np.full(len(wanted), float(low)), np.full(len(wanted), float(high))
-    best = split(above)
-    best_miss = np.abs(plan.count(best) - wanted)
-    for _ in range(48):
-        if not best_miss.any():
-            break
-        middle = (below + above) / 2
-        ends = split(middle)
-        excess = plan.count(ends) - wanted
-        best = np.where(np.repeat(np.abs(excess) < best_miss, plan.lengths), ends, best)
-        best_miss = np.minimum(best_miss, np.abs(excess))
-        below, above = np.where(excess < 0, middle, below), np.where(excess < 0, above, middle)
-    return best
-
-
 def to_durations(ends: Bools, device: torch.device) -> torch.Tensor:
     """`(frames,)` segment ends to `(segments,)` durations in frames."""
     return to_device(torch.from_numpy(np.diff(np.flatnonzero(ends), prepend=-1)), device)
@@ -139,6 +120,11 @@ def pool(frames: torch.Tensor, durations: torch.Tensor) -> torch.Tensor:
     """`(frames, dim)` to `(segments, dim)`: the mean of each segment."""
     rows = torch.arange(len(frames), device=frames.device)
     return F.embedding_bag(rows, frames, durations.cumsum(0) - durations, mode="mean")
+
+
+def best_codes(scores: torch.Tensor) -> torch.Tensor:
+    """`(n, size)` scores to the `(n,)` first codes with the largest. On a CPU, NumPy is several times faster."""
+    return torch.from_numpy(scores.numpy().argmax(-1)) if scores.is_cpu else scores.argmax(-1)
 
 
 def expand(codes: torch.Tensor, durations: torch.Tensor) -> torch.Tensor:

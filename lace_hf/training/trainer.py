@@ -25,6 +25,7 @@ from tqdm.auto import tqdm
 
 from ..audio.samples import Samples
 from ..devices import PATIENCE
+from ..migrations import lost_weights
 from ..utils import check_names
 from .recipe import OptimizerRecipe, Recipe
 from .run_folder import LOGS, RunFolder
@@ -79,9 +80,7 @@ class TrainingState:
         """Take up the state in a checkpoint, whatever device wrote it."""
         weights = load_file(folder / _WEIGHTS)
         if dropped := self.task.state_dict().keys() - weights.keys():
-            # On a GPU, release 0.1 lost most of each LSTM. The model that it exported beside the state has them.
-            exported = load_file(folder / "model" / _WEIGHTS)
-            weights |= {name: exported[own] for name in dropped if (own := name.partition(".")[2]) in exported}
+            weights |= lost_weights(dropped, load_file(folder / "model" / _WEIGHTS))
         self.task.load_state_dict(weights)
         for index, optimizer in enumerate(self.optimizers):
             optimizer.load_state_dict(torch.load(_optimizer_file(folder, index), "cpu", weights_only=True))

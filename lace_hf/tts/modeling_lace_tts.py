@@ -108,6 +108,7 @@ class LaceTTSForCausalLM(LaceGenerationMixin, LaceTTSPreTrainedModel):  # type: 
         # The codec is frozen so that its tokens never change, and another attention would round them otherwise.
         config.codec_config._attn_implementation = None
         self.codec = LaceCodecModel(config.codec_config)
+        self.codec.belongs_to_tts = True
         self.add_model_tags(config.codec_config.credit_tags())
         self.decoder = AutoModel.from_config(config.decoder_config, dtype=torch.get_default_dtype())
         self._keywords = Keywords.of(self.decoder)

@@ -61,6 +61,7 @@ class ExportedTTS(LaceTTSForCausalLM):
         self.end_token = config.codec_config.codebook_size
         with torch.random.fork_rng(devices=[]):
             self.codec = LaceCodecModel(config.codec_config)
+        self.codec.belongs_to_tts = True
         try:
             self.codec.load_state_dict(load_file(source.file(CODEC_WEIGHTS)))
         except (SafetensorError, RuntimeError) as error:

@@ -11,6 +11,7 @@ import lace_hf
 from lace_hf.audio.reader import read_mono
 from lace_hf.data.batches import run_batch
 from lace_hf.data.token_sets import read_tokens
+from lace_hf.quantization.resolution import from_record
 from tests.helpers import ROOT
 from tests.helpers.corpora import TEXTS, tokenize, write_files
 from tests.helpers.signals import speech
@@ -153,7 +154,8 @@ def test_any_dataset_is_tokenized_and_resumes_only_with_the_same_audio(streaming
 
     rows = tokenized(clips(9000, 20_000, 30_000))
     assert [row["id"] for row in rows] == ["0", "1", "2"]
-    assert rows[2]["audio_codes"] == tiny.encode(speech(4000, 30_000)[None, None]).audio_codes[0].tolist()
+    expected = tiny.encode(speech(4000, 30_000)[None, None], compression_rate=0.7, anchor_layer=2)
+    assert rows[2]["audio_codes"] == expected.audio_codes[0].tolist()
     assert datasets.load_dataset(str(tmp_path), split="train").to_list() == rows
     first, second = sorted(tmp_path.glob("data/*"))
     written, _ = first.stat().st_mtime_ns, second.unlink()
@@ -162,6 +164,31 @@ def test_any_dataset_is_tokenized_and_resumes_only_with_the_same_audio(streaming
     for starts, message in [((9000, 21_000, 30_000), "audio that has changed"), ((9000, 20_000), "longer|in data")]:
         with pytest.raises(FileExistsError, match=message):
             tokenized(clips(*starts))
+
+
+@pytest.mark.parametrize(
+    ("flags", "keywords"), [("", {}), ("--flat", {"flat": True}), ("--no-layerwise", {"layerwise": False})]
+)
+def test_the_function_gives_the_tokens_of_the_command(flags, keywords, corpus, tmp_path):
+    by_command, record = read_tokens(tokenize(corpus, tmp_path / "command", flags))
+    lace_hf.tokenize_corpus(corpus / "audio", tmp_path / "function", corpus / "codec", **keywords)
+    by_function, other = read_tokens(tmp_path / "function")
+    assert (by_function.to_list(), other) == (by_command.to_list(), record)
+
+
+def test_the_codec_of_a_tts_model_makes_the_tokens_which_that_model_reads(corpus, tmp_path):
+    codec = lace_hf.load_tts("lace-mini-tts").codec
+    lace_hf.tokenize_corpus(corpus / "audio", tmp_path, codec)
+    assert from_record(read_tokens(tmp_path)[1]["options"]) == codec.config.options()
+    assert codec.config.options().compression_rate != 0.7
+
+
+def test_a_set_that_began_with_the_codecs_own_options_goes_on_with_them(corpus, tiny, tmp_path):
+    lace_hf.tokenize_corpus(corpus / "audio", tmp_path, tiny, clips_per_file=2, options=tiny.config.options())
+    rows = read_tokens(tmp_path)[0].to_list()
+    next((tmp_path / "data").iterdir()).unlink()
+    lace_hf.tokenize_corpus(corpus / "audio", tmp_path, tiny, clips_per_file=2)
+    assert read_tokens(tmp_path)[0].to_list() == rows
 
 
 def test_a_stream_that_breaks_off_is_no_finished_set(parquet, tiny, tmp_path):

@@ -8,6 +8,7 @@ import torch
 from transformers import Wav2Vec2FeatureExtractor, WavLMConfig, WavLMForXVector
 
 from lace_hf import evaluation
+from lace_hf.byte_io import open_input
 from lace_hf.cli.main import run
 from lace_hf.evaluation import systems
 from lace_hf.evaluation.corpus import Corpus
@@ -16,6 +17,8 @@ from lace_hf.evaluation.metrics.quality import word_errors
 from lace_hf.evaluation.report import results_table
 from lace_hf.evaluation.runner import Evaluator, summarise
 from lace_hf.evaluation.systems import Opus
+from lace_hf.format.reader import LaceReader
+from lace_hf.quantization.segments import to_ends
 from tests.helpers.signals import noise, speech
 from tests.helpers.tiny_models import tiny_codec
 
@@ -214,6 +217,19 @@ def test_plot(lace, tmp_path, samples):
     soundfile.write(tmp_path / "in.wav", speech(samples), 24_000)
     lace(f"plot {tmp_path}/in.wav {tmp_path}/out.png --num-quantizers 3")
     assert (tmp_path / "out.png").read_bytes()[1:4] == b"PNG"
+
+
+def test_plot_shows_the_segments_that_encode_writes(lace, tmp_path, monkeypatch):
+    drawn = []
+    monkeypatch.setattr("lace_hf.evaluation.plots.plot_segments", lambda *inputs: drawn.append(inputs[2]))
+    monkeypatch.setattr("lace_hf.evaluation.plots.save_figure", lambda _, path, force: path.touch())
+    soundfile.write(tmp_path / "in.wav", np.pad(speech(), (0, 24_000)), 24_000)
+    lace(f"plot {tmp_path}/in.wav {tmp_path}/out.png")
+    lace(f"encode {tmp_path}/in.wav {tmp_path}/out.lace")
+    with open_input(tmp_path / "out.lace") as stream:
+        (block,) = LaceReader(stream, "out.lace").blocks()
+    assert drawn[0].max() > 4
+    np.testing.assert_array_equal(to_ends(drawn[0]), block.ends[0])
 
 
 class TestSynthesis:

@@ -22,7 +22,7 @@ SECONDS = 2.2
 @pytest.fixture
 def pack(tmp_path, monkeypatch):
     """Encodes two channels in blocks of 0.4 s, and returns a function that decodes a stretch of them."""
-    monkeypatch.setattr("lace_hf.quantization.rate_control._LONGEST_SPAN_SECONDS", 0.4)
+    monkeypatch.setattr("lace_hf.quantization.budget._LONGEST_SPAN_SECONDS", 0.4)
 
     def packed(codec, rate=24_000, crosstalk=0):
         channels = torch.stack([speech(round(SECONDS * rate), start) for start in (6000, 50_000)], 1)

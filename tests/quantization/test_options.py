@@ -14,7 +14,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from transformers import AutoModel
 
-from lace_hf import LaceCodecConfig, load_codec
+from lace_hf import LaceCodecConfig, describe_file, encode_file, load_codec
 from lace_hf.cli.flags import codec_options
 from lace_hf.cli.main import parse
 from lace_hf.data.token_sets import read_tokens
@@ -108,6 +108,24 @@ def test_a_rate_of_1_or_a_depth_alone_is_plain_rvq_on_mimi(fields, tmp_path):
     assert not codec.encode(audio).audio_codes[:, :3].equal(plain[:, :3])
     assert codec.encode(audio, **fields).audio_codes.equal(plain)
     assert AutoModel.from_pretrained(tmp_path, **fields).encode(audio).audio_codes.equal(plain)
+
+
+def test_frozen_options_are_taken_as_they_are(tmp_path, wav):
+    codec, audio = tiny_codec("mimi", **MIMI), speech()[None, None]
+    tokens = codec.encode(audio, compression_rate=0.5, num_quantizers=3)
+    again = codec.encode(audio, options=tokens.options)
+    assert again.options is tokens.options
+    assert again.audio_codes.equal(tokens.audio_codes)
+    assert codec(audio, options=tokens.options).options is tokens.options
+    assert codec.live_encoder(options=(own := codec.config.options())).options is own
+    encode_file(wav, tmp_path / "a.lace", codec, options=tokens.options)
+    assert describe_file(tmp_path / "a.lace")["num_quantizers"] == 3
+    with pytest.raises(ValueError, match="contradicts beam_size"):
+        codec.encode(audio, options=tokens.options, beam_size=2)
+    with pytest.raises(ValueError, match=r"write \*\*options"):
+        codec.encode(audio, options=asdict(tokens.options))
+    with pytest.raises(ValueError, match="num_quantizers must be"):
+        codec.encode(audio, options=LaceCodecConfig(num_codebooks=99).options())
 
 
 def assigned(config, pairs):

@@ -112,7 +112,7 @@ def _new_model(recipe: TTSRecipe, record: dict[str, Any] | None, revisions: Revi
 
 def _tokenized(clips: datasets.Dataset, codec: LaceCodecModel) -> datasets.Dataset:
     with tqdm(desc="Tokenizing", total=len(clips), unit="clip", delay=2, leave=False) as progress:
-        rows, skipped = ClipCoder(codec, {}, align=True, batch_size=1).rows(list(clips), progress)
+        rows, skipped = ClipCoder(codec, codec.config.options(), align=True, batch_size=1).rows(list(clips), progress)
     for clip_id, detail in skipped:
         warn_skipped(clip_id, detail)
     if not rows:

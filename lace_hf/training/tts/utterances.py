@@ -144,7 +144,8 @@ def at_speeds(rows: datasets.Dataset, speeds: list[float], codec: LaceCodecModel
 
     Each copy gets other codes, so a model cannot memorize a few clips.
     """
-    coder, rate = ClipCoder(codec, {}, align=True, batch_size=1), codec.config.sampling_rate
+    coder = ClipCoder(codec, codec.config.options(), align=True, batch_size=1)
+    rate = codec.config.sampling_rate
     sources = with_audio_cells(rows.select_columns("audio"))["audio"]
     tokens = datasets.Dataset.from_list(
         [
