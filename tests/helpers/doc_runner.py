@@ -98,6 +98,7 @@ def _write_own_files():
     Path("lace_hf/checkpoints").mkdir(parents=True)
     for name in ("speech.wav", "talk.mkv"):
         soundfile.write(name, speech(), 24_000, format="WAV")
+    soundfile.write("call.wav", speech(8000), 8000)
     for folder in map(Path, ("recordings", "my-clips", "SPEECH")):
         folder.mkdir()
         for index in range(3):
