@@ -46,12 +46,6 @@ class Geometry:
         return _with_shape(audio, shape, _DECODE_RULE)
 
 
-def _with_shape(values: torch.Tensor, shape: tuple[int, ...], rule: str) -> torch.Tensor:
-    if values.shape != shape:
-        raise ValueError(f"The backbone's {rule}, which is {tuple(shape)} here, and not {tuple(values.shape)}.")
-    return values
-
-
 class Backbone(nn.Module, ABC):
     """An encoder, codebooks and a decoder.
 
@@ -178,5 +172,13 @@ class CausalBackbone(Backbone):
         return self.decode_next(latents, state)
 
     def decode_batch(self, items: Sequence[torch.Tensor], texture: float) -> list[torch.Tensor]:
-        audio = self.decode(padded := pad_sequence(list(items), batch_first=True))
-        return [row[: len(item) * len(row) // padded.shape[1]] for row, item in zip(audio, items, strict=True)]
+        padded = pad_sequence(list(items), batch_first=True)
+        audio = self.decode(padded)
+        hop_length = audio.shape[1] // padded.shape[1]
+        return [row[: len(item) * hop_length] for row, item in zip(audio, items, strict=True)]
+
+
+def _with_shape(values: torch.Tensor, shape: tuple[int, ...], rule: str) -> torch.Tensor:
+    if values.shape != shape:
+        raise ValueError(f"The backbone's {rule}, which is {tuple(shape)} here, and not {tuple(values.shape)}.")
+    return values

@@ -45,9 +45,8 @@ def codebook_weights(embeds: list[torch.Tensor]) -> dict[str, torch.Tensor]:
 
 def network_weights(model: PreTrainedModel, unused: tuple[str, ...] = ("quantizer",)) -> dict[str, torch.Tensor]:
     """All but the `unused` modules, as the `network` of a backbone."""
-    return {
-        f"network.{name}": tensor for name, tensor in model.state_dict().items() if name.split(".")[0] not in unused
-    }
+    state = model.state_dict()
+    return {f"network.{name}": tensor for name, tensor in state.items() if name.split(".")[0] not in unused}
 
 
 def pick_fields(config: PreTrainedConfig, names: tuple[str, ...]) -> dict[str, Any]:

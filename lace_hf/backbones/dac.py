@@ -15,6 +15,8 @@ from .base import Backbone, Geometry
 from .converter import Converted, Reader, network_weights, pick_fields
 from .padding import run_padded
 
+_DAC_FIELDS = ("encoder_hidden_size", "decoder_hidden_size", "downsampling_ratios", "codebook_dim")
+
 
 class DacBackbone(Backbone):
     """The arguments are those of `DacConfig`."""
@@ -64,15 +66,14 @@ class DacBackbone(Backbone):
         return self.network.decoder
 
 
-_DAC_FIELDS = ("encoder_hidden_size", "decoder_hidden_size", "downsampling_ratios", "codebook_dim")
-
-
 def _read(source: Source) -> Converted:
-    return _convert(load_strictly(DacModel, own_config(DacConfig, source.settings("config.json")), source))
+    config = own_config(DacConfig, source.settings("config.json"))
+    return _convert(load_strictly(DacModel, config, source))
 
 
 def _convert(model: DacModel) -> Converted:
-    config, weights = model.config, network_weights(model)
+    config = model.config
+    weights = network_weights(model)
     for layer, quantizer in enumerate(model.quantizer.quantizers):
         # The projections are convolutions of width 1.
         weights |= {

@@ -61,16 +61,7 @@ def _read(source: Source) -> Converted:
     if "compression_model" in model or base:
         fields |= _lace_options(source, model.get("compression_model") or {})
 
-    weights, embeds = {}, {}
-    for name, tensor in read_part(source, "generator").items():
-        if match := _CODEBOOK.fullmatch(name):
-            if match[2] == "embed":
-                embeds[int(match[1])] = tensor
-            continue
-        for pattern, replacement in _RENAMES:
-            name = re.sub(pattern, replacement, name)
-        weights[name] = tensor
-    weights |= codebook_weights([embeds[layer] for layer in sorted(embeds)])
+    weights = _weights(source)
     if not any(name.endswith(".alpha") for name in weights):
         weights |= _unsaved_alphas(fields)
     return Converted(fields, weights)
@@ -93,8 +84,24 @@ def read_part(source: Source, part: str) -> dict[str, torch.Tensor]:
     return {key[match.end() :]: tensor for key, tensor in state.items() if (match := prefix.match(key))}
 
 
+def _weights(source: Source) -> dict[str, torch.Tensor]:
+    """The generator's, under the names that `SeanetBackbone` gives them."""
+    weights = {}
+    embeds = {}
+    for name, tensor in read_part(source, "generator").items():
+        if match := _CODEBOOK.fullmatch(name):
+            if match[2] == "embed":
+                embeds[int(match[1])] = tensor
+            continue
+        for pattern, replacement in _RENAMES:
+            name = re.sub(pattern, replacement, name)
+        weights[name] = tensor
+    return weights | codebook_weights([embeds[layer] for layer in sorted(embeds)])
+
+
 def _config_fields(source: Source, model: dict[str, Any]) -> dict[str, Any]:
-    kind, codec = model.get("codec"), model.get("codec_conf") or {}
+    kind = model.get("codec")
+    codec = model.get("codec_conf") or {}
     if kind not in ("dac", "encodec", "soundstream"):
         raise UnsupportedCodec(f"{source} is an ESPnet model whose codec is {kind!r}.")
     params = codec.get("generator_params") or {}
@@ -102,10 +109,10 @@ def _config_fields(source: Source, model: dict[str, Any]) -> dict[str, Any]:
     # Older DAC files store nothing for Snake, so only the config can tell them from the other two.
     activation = params.get("encdec_activation", "Snake" if kind == "dac" else "ELU")
     codebook_dim = params.get("codebook_dim", 8) if kind == "dac" else 512
+    elu_alpha = (params.get("encdec_activation_params") or {}).get("alpha", 1)
     unsupported = {
         f"the activation {activation}": activation not in ("ELU", "Snake"),
-        "an ELU whose alpha is not 1": activation == "ELU"
-        and (params.get("encdec_activation_params") or {}).get("alpha", 1) != 1,
+        "an ELU whose alpha is not 1": activation == "ELU" and elu_alpha != 1,
         "more than one channel": params.get("encdec_channels", 1) != 1,
         "a norm other than weight_norm": params.get("encdec_norm", "weight_norm") != "weight_norm",
         "no LSTM": params.get("encdec_lstm", 2) == 0,
@@ -139,7 +146,8 @@ def _unsaved_alphas(fields: dict[str, Any]) -> dict[str, torch.Tensor]:
 
 def _lace_options(source: Source, compression: dict[str, Any]) -> dict[str, Any]:
     """The segmenter that a checkpoint was tuned with, at the paper's rate or the nearest that its segments allow."""
-    name, params = compression.get("name", "dp_segmentation"), compression.get("params") or {}
+    name = compression.get("name", "dp_segmentation")
+    params = compression.get("params") or {}
     if name in _NO_COMPRESSION:
         return {"compression_rate": 1.0}
     if name not in _SEGMENTERS or params.keys() - _PARAMETERS.keys():
@@ -154,7 +162,8 @@ def _base_model(source: Source, model: dict[str, Any]) -> Source | None:
     """A checkpoint that the authors' recipe fine-tuned holds no architecture. It names the model that it began as."""
     if tag := model.get("pretrained_model_tag"):
         return source.related(str(tag))
-    if not (folder := model.get("pretrained_model_dir")):
+    folder = model.get("pretrained_model_dir")
+    if not folder:
         return None
     if not (source.folder and Path(folder).is_dir()):
         raise FileNotFoundError(
@@ -183,7 +192,8 @@ def _settings_name(source: Source) -> str:
 
 
 def _weights_name(source: Source) -> str:
-    if not (name := (source.settings("meta.yaml").get("files") or {}).get("model_file")):
+    name = (source.settings("meta.yaml").get("files") or {}).get("model_file")
+    if not name:
         raise UnsupportedCodec(f"meta.yaml of {source} has no files.model_file.")
     return str(name)
 

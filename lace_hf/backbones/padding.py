@@ -35,8 +35,9 @@ class _HidePadding(TorchFunctionMode):
             args = (self._zeroed(hidden) if padding else hidden, *args[1:])
             self.paddings = [each // stride for each in self.paddings]
         elif func is F.conv_transpose1d:
-            args = (self._zeroed(args[0]), *args[1:])
-            self.paddings = [each * args[3][0] for each in self.paddings]
+            hidden, _, _, (stride,), *_ = args
+            args = (self._zeroed(hidden), *args[1:])
+            self.paddings = [each * stride for each in self.paddings]
         elif func is F.pad and args[1][1] > 0:
             return self._padded(*args, **kwargs)
         return func(*args, **kwargs or {})

@@ -13,7 +13,8 @@ from .base import Backbone
 from .converter import Converted, Reader, UnsupportedCodec
 from .dac import DAC, DacBackbone
 from .espnet import ESPNET
-from .mimi import MIMI, MimiBackbone
+from .mimi.backbone import MimiBackbone
+from .mimi.converter import MIMI
 from .seanet import ENCODEC, SeanetBackbone
 from .spectral.backbone import SpectralBackbone
 from .xcodec import HIGGS, XCODEC, HiggsBackbone, XcodecBackbone
@@ -27,6 +28,16 @@ BACKBONES: dict[str, type[Backbone]] = {
     "higgs": HiggsBackbone,
 }
 BUILT_IN = tuple(BACKBONES)
+
+READERS: dict[str, Reader] = {
+    "mimi": MIMI,
+    "dac": DAC,
+    "encodec": ENCODEC,
+    "xcodec": XCODEC,
+    "higgs_audio_v2_tokenizer": HIGGS,
+    "espnet": ESPNET,
+}
+"""By the `model_type` in a checkpoint's config.json. ESPnet's have a meta.yaml in its place."""
 
 _ENTRY_POINTS = "lace_hf.backbones"
 
@@ -66,19 +77,6 @@ def find_backbone(name: str) -> type[Backbone]:
     (entry,) = matches.values()
     register_backbone(name, entry.load())
     return BACKBONES[name]
-
-
-READERS: dict[str, Reader] = {
-    "mimi": MIMI,
-    "dac": DAC,
-    "encodec": ENCODEC,
-    "xcodec": XCODEC,
-    "higgs_audio_v2_tokenizer": HIGGS,
-    "espnet": ESPNET,
-}
-"""By the `model_type` in a checkpoint's config.json. ESPnet's have a meta.yaml in its place."""
-
-__all__ = ["READERS", "Converted", "Reader", "convert"]
 
 
 def convert(codec: object) -> Converted:

@@ -36,6 +36,7 @@ NETWORK_FIELDS = (
     "trim_right_ratio",
     "use_conv_shortcut",
 )
+_ENCODEC_LIMITS = {"audio_channels": 1, "normalize": False, "chunk_length_s": None, "norm_type": "weight_norm"}
 
 
 class SeanetBackbone(Backbone):
@@ -83,19 +84,18 @@ class SeanetBackbone(Backbone):
 
     def _run_batch(self, network: nn.Module, items: list[torch.Tensor], steps_per_frame: int) -> list[torch.Tensor]:
         """An item that is too short to be reflected gets other padding from transformers, so it runs alone."""
-        items, convs = (
-            [item.to(self.network.dtype) for item in items],
-            (m for m in network.modules() if isinstance(m, nn.Conv1d)),
-        )
+        items = [item.to(self.network.dtype) for item in items]
+        convs = [module for module in network.modules() if isinstance(module, nn.Conv1d)]
         reach = max(conv.kernel_size[0] * conv.dilation[0] for conv in convs) * steps_per_frame
         is_alone = [item.shape[-1] <= reach or self.network.config.pad_mode == "circular" for item in items]
         others = [item for item, alone in zip(items, is_alone, strict=True) if not alone]
+        outputs = []
         with _channels_last(items[0]):
             together = iter(run_padded(network, others) if others else [])
-            return [
-                (network(item[None])[0] if alone else next(together)).float()
-                for item, alone in zip(items, is_alone, strict=True)
-            ]
+            for item, alone in zip(items, is_alone, strict=True):
+                output = network(item[None])[0] if alone else next(together)
+                outputs.append(output.float())
+        return outputs
 
     def decoder_module(self) -> nn.Module:
         return self.network.decoder
@@ -125,10 +125,12 @@ def _channels_last(inputs: torch.Tensor) -> AbstractContextManager[Any]:
 class _ChannelsLast(TorchFunctionMode):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.conv1d and not kwargs:
-            return _as_2d(F.conv2d, *args[:3], (1, *args[3]), (0, *args[4]), (1, *args[5]), *args[6:])
+            hidden, weight, bias, stride, padding, dilation, groups = args
+            return _as_2d(F.conv2d, hidden, weight, bias, (1, *stride), (0, *padding), (1, *dilation), groups)
         if func is F.conv_transpose1d and not kwargs:
-            sizes = (1, *args[3]), (0, *args[4]), (0, *args[5]), args[6], (1, *args[7])
-            return _as_2d(F.conv_transpose2d, *args[:3], *sizes)
+            hidden, weight, bias, stride, padding, output_padding, groups, dilation = args
+            sizes = (1, *stride), (0, *padding), (0, *output_padding), groups, (1, *dilation)
+            return _as_2d(F.conv_transpose2d, hidden, weight, bias, *sizes)
         if func is F.pad and args[0].ndim == 3 and len(args[1]) == 2:
             return F.pad(_rows(args[0]), (*args[1], 0, 0), *args[2:], **kwargs or {})[:, :, 0]
         if func is F.elu and (kwargs or {}).get("alpha") == 1:
@@ -141,12 +143,9 @@ def _rows(hidden: torch.Tensor) -> torch.Tensor:
 
 
 def _as_2d(
-    convolve: Callable[..., torch.Tensor], hidden: torch.Tensor, weight: torch.Tensor, *rest: Any
+    convolve: Callable[..., torch.Tensor], hidden: torch.Tensor, weight: torch.Tensor, *others: Any
 ) -> torch.Tensor:
-    return convolve(_rows(hidden), weight[:, :, None], *rest)[:, :, 0]
-
-
-_ENCODEC_LIMITS = {"audio_channels": 1, "normalize": False, "chunk_length_s": None, "norm_type": "weight_norm"}
+    return convolve(_rows(hidden), weight[:, :, None], *others)[:, :, 0]
 
 
 def _read(source: Source) -> Converted:

@@ -1,6 +1,7 @@
 """X-Codec and the Higgs audio tokenizer, with their converters.
 
-They are transformers' own models, with our codebooks in place of their quantizer.
+They are transformers' own models, with our codebooks in place of their quantizer. Their latents join those of a DAC
+encoder with the features of a frozen speech model, such as HuBERT.
 """
 
 import json
@@ -17,10 +18,6 @@ from ..utils import check_names, needs_extra
 from .base import Backbone, Geometry
 from .converter import Converted, Reader, codebook_weights, network_weights
 
-# X-Codec and the Higgs audio tokenizer: transformers' own models, with our codebooks in place of their quantizer.
-#
-# Their latents join those of a DAC encoder with the features of a frozen speech model, such as HuBERT.
-
 # DAC's config would derive the last two from the others, and here they are set apart.
 _ACOUSTIC_FIELDS = (
     "encoder_hidden_size",
@@ -30,6 +27,13 @@ _ACOUSTIC_FIELDS = (
     "hidden_size",
 )
 _SPEECH_MODELS = ("hubert", "wavlm", "wav2vec2")
+_HIGGS_NAMES = {
+    "in_proj.weight": "project_in.weight",
+    "in_proj.bias": "project_in.bias",
+    "codebook.weight": "codebook.embed",
+    "out_proj.weight": "project_out.weight",
+    "out_proj.bias": "project_out.bias",
+}
 
 
 class XcodecBackbone(Backbone):
@@ -60,9 +64,11 @@ class XcodecBackbone(Backbone):
     @classmethod
     def network_settings(cls, settings: dict[str, Any]) -> dict[str, Any]:
         """What describes the network, out of a config as a dict. Other keys, at any depth, could fetch code."""
-        acoustic, semantic = (settings.get(f"{part}_model_config") or {} for part in ("acoustic", "semantic"))
+        acoustic = settings.get("acoustic_model_config") or {}
+        semantic = settings.get("semantic_model_config") or {}
+        kind = semantic.get("model_type", "hubert")
         check_names([acoustic.get("model_type", "dac")], ["dac"], "acoustic model")
-        check_names([kind := semantic.get("model_type", "hubert")], _SPEECH_MODELS, "semantic model")
+        check_names([kind], _SPEECH_MODELS, "semantic model")
         semantic_fields = own_fields(transformers.CONFIG_MAPPING[kind])
         return _only(settings, own_fields(cls.network_class().config_class)) | {
             "acoustic_model_config": {"model_type": "dac", **_only(acoustic, _ACOUSTIC_FIELDS)},
@@ -124,15 +130,6 @@ class _NoQuantizer(nn.Module):
 
 def _only(settings: dict[str, Any], names: list[str] | tuple[str, ...]) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if name in names}
-
-
-_HIGGS_NAMES = {
-    "in_proj.weight": "project_in.weight",
-    "in_proj.bias": "project_in.bias",
-    "codebook.weight": "codebook.embed",
-    "out_proj.weight": "project_out.weight",
-    "out_proj.bias": "project_out.bias",
-}
 
 
 def _load(backbone: type[XcodecBackbone], source: Source) -> Any:

@@ -29,8 +29,8 @@ from tests.helpers.signals import speech
 
 
 @torch.no_grad()
-def assert_same_at_rate_one(codec, reference, length=20_001, share=1.0):
-    """`share` of the codes must be equal. With trained weights, a near tie can fall either way."""
+def assert_same_at_rate_one(codec, reference, length=20_001, fraction=1.0):
+    """`fraction` of the codes must be equal. With trained weights, a near tie can fall either way."""
     clip = speech(length)[None, None]
     padded = torch.nn.functional.pad(clip, (0, -length % codec.config.hop_length))
     if isinstance(reference, DacModel):
@@ -48,7 +48,7 @@ def assert_same_at_rate_one(codec, reference, length=20_001, share=1.0):
     assert length < 1000 or min(len(layer.unique()) for layer in codes[0]) > 3
     tokens = codec.encode(clip, compression_rate=1, num_quantizers=codec.config.num_codebooks)
     assert tokens.audio_codes.shape == codes.shape
-    assert (tokens.audio_codes == codes).float().mean() >= share
+    assert (tokens.audio_codes == codes).float().mean() >= fraction
     decoded = codec.decode(codes, tokens.durations, tokens.audio_lengths).audio_values.flatten()
     torch.testing.assert_close(decoded[: len(audio)], audio[:length], atol=1e-4 * float(audio.abs().max()), rtol=0)
 
@@ -155,10 +155,8 @@ def test_an_authors_checkpoint_keeps_its_compression_model(name, params, expecte
 
 
 def test_the_architecture_is_found_wherever_espnet3_keeps_it(tmp_path):
-    state, architecture = (
-        espnet_state("dac"),
-        {"codec": "dac", "codec_conf": {"generator_params": espnet_params("dac")}},
-    )
+    state = espnet_state("dac")
+    architecture = {"codec": "dac", "codec_conf": {"generator_params": espnet_params("dac")}}
     expected = LaceCodecModel.from_backbone(base := pack_espnet(tmp_path / "base", "dac", state)).fingerprint()
     bundles = [
         as_espnet3(base),
@@ -272,9 +270,9 @@ def test_real_weights(name):
         pytest.skip(f"cannot download: {error}")
     codec = lace_hf.load_codec(name)
     if name in TRANSFORMERS_CODECS | XCODECS:
-        assert_same_at_rate_one(codec, AutoModel.from_pretrained(name), share=0.95)
+        assert_same_at_rate_one(codec, AutoModel.from_pretrained(name), fraction=0.95)
     elif name in ESPNET_CODECS:
-        assert_same_at_rate_one(codec, real_espnet_generator(source), share=0.95)
+        assert_same_at_rate_one(codec, real_espnet_generator(source), fraction=0.95)
     stoi = pytest.importorskip("pystoi").stoi
     clip = torch.from_numpy(lace_hf.audio.read_mono(lace_hf.hub.bundled.DEMO_CLIP, codec.config.sampling_rate))
     assert stoi(clip.numpy(), codec(clip[None, None]).audio_values[0, 0].numpy(), codec.config.sampling_rate) > 0.7

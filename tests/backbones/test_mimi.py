@@ -74,7 +74,9 @@ def test_frame_by_frame_equals_the_whole_with_a_streaming_state_of_fixed_shapes(
     cases = [(backbone.encode_next, audio.split(HOP, 1), latents)]
     cases += [(backbone.decode_next, latents.split(1, 1), backbone.decode(latents))]
     for step, pieces, whole in cases:
-        memory, outputs, sizes = {}, [], []
+        memory = {}
+        outputs = []
+        sizes = []
         for piece in pieces:
             outputs.append(step(piece, memory))
             sizes.append([each.shape for each in memory.values()])
@@ -87,7 +89,8 @@ def test_frame_by_frame_equals_the_whole_with_a_streaming_state_of_fixed_shapes(
 
 
 def test_gradients_do_not_depend_on_the_pieces():
-    backbone, gradients = tiny_codec("mimi").backbone, []
+    backbone = tiny_codec("mimi").backbone
+    gradients = []
     for piece in (None, 2):
         backbone.zero_grad()
         backbone.decoder.piece = piece
@@ -99,7 +102,9 @@ def test_gradients_do_not_depend_on_the_pieces():
 
 
 def through_a_file(codec, audio, **request):
-    source, packed, decoded = io.BytesIO(), io.BytesIO(), io.BytesIO()
+    source = io.BytesIO()
+    packed = io.BytesIO()
+    decoded = io.BytesIO()
     soundfile.write(source, audio, 24_000, "FLOAT", format="wav")
     lace_hf.encode_file(io.BytesIO(source.getvalue()), packed, codec, compression_rate=1)
     lace_hf.decode_file(io.BytesIO(packed.getvalue()), decoded, codec, **request)
@@ -107,7 +112,8 @@ def through_a_file(codec, audio, **request):
 
 
 def test_windows_leave_no_seam_in_a_file_a_stretch_of_it_or_a_channel_that_pauses():
-    whole, windowed = tiny_codec("mimi", window_seconds=None), tiny_codec("mimi", window_seconds=0.8)
+    whole = tiny_codec("mimi", window_seconds=None)
+    windowed = tiny_codec("mimi", window_seconds=0.8)
     audio = speech(6 * 24_000 + 7).numpy()
     expected = whole(torch.from_numpy(audio)[None, None], compression_rate=1).audio_values[0, 0].numpy()
     np.testing.assert_allclose(through_a_file(windowed, audio), expected, atol=1e-4)
@@ -173,9 +179,12 @@ class TestKyutaisWeights:
         assert stoi(decoded.numpy()) > max(stoi(best.numpy()) - 0.02, stoi(without.numpy()) + 0.03)
 
     def test_they_beat_plain_mimi_in_a_file_of_its_size(self, mimi):
-        clip, sizes, scores = lace_hf.audio.read_mono(lace_hf.hub.bundled.DEMO_CLIP, 24_000), [], []
+        clip = lace_hf.audio.read_mono(lace_hf.hub.bundled.DEMO_CLIP, 24_000)
+        sizes = []
+        scores = []
         for options in ({}, {"vbr": False}, {"compression_rate": 1, "num_quantizers": 8}):
-            packed, decoded = io.BytesIO(), io.BytesIO()
+            packed = io.BytesIO()
+            decoded = io.BytesIO()
             lace_hf.encode_file(lace_hf.hub.bundled.DEMO_CLIP, packed, mimi, **options)
             lace_hf.decode_file(io.BytesIO(packed.getvalue()), decoded, mimi)
             audio = soundfile.read(io.BytesIO(decoded.getvalue()))[0]

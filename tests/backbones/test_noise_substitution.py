@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import lace_hf
-from lace_hf.backbones.spectral.magnitudes import noise_pattern, substitute_noise
+from lace_hf.backbones.spectral.noise import noise_pattern, substitute_noise
 from lace_hf.backbones.spectral.phase import Stft
 from tests.helpers.signals import speech
 from tests.helpers.tiny_models import tiny_codec
@@ -50,7 +50,8 @@ def test_hiss_comes_back_as_rough_as_it_was(mini):
 
 
 def test_it_is_deterministic_and_changes_neither_tokens_nor_fingerprint(mini):
-    plain, clip = changed(mini, texture=False), speech()[None, None]
+    plain = changed(mini, texture=False)
+    clip = speech()[None, None]
     tokens = mini.encode(clip)
     assert torch.equal(tokens.audio_codes, plain.encode(clip).audio_codes)
     assert plain.fingerprint() == mini.fingerprint()

@@ -56,7 +56,8 @@ def test_a_new_model_keeps_the_weights_that_its_backbone_was_built_with():
 
 
 def test_tensors_that_are_not_saved_come_back_alone_and_inside_a_tts_model(tmp_path):
-    codec, sizes = own_codec(), {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    codec = own_codec()
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     codec.save_pretrained(tmp_path / "codec")
     (tts := LaceTTSForCausalLM.from_codec(codec, **sizes)).save_pretrained(tmp_path / "tts")
     for each in (lace_hf.load_codec(tmp_path / "codec"), tts.codec, lace_hf.load_tts(tmp_path / "tts").codec):

@@ -20,7 +20,8 @@ def clips():
 
 @torch.no_grad()
 def test_padding_reaches_no_clip_in_encoding(codec, clips):
-    backbone, hop = codec.backbone, codec.config.hop_length
+    backbone = codec.backbone
+    hop = codec.config.hop_length
     for together, clip in zip(backbone.encode_batch(clips, hop), clips, strict=True):
         alone = backbone.encode_window(clip[None], hop, {})[0]
         assert alone[-1].abs().max() > 0.5
@@ -30,7 +31,8 @@ def test_padding_reaches_no_clip_in_encoding(codec, clips):
 
 @torch.no_grad()
 def test_padding_reaches_no_clip_in_decoding(codec, clips):
-    backbone, items = codec.backbone, codec.backbone.encode_batch(clips, codec.config.hop_length)
+    backbone = codec.backbone
+    items = codec.backbone.encode_batch(clips, codec.config.hop_length)
     for together, item in zip(backbone.decode_batch(items, 1.0), items, strict=True):
         alone = backbone.decode_textured(item[None], 1.0, 0)[0]
         assert together.shape == alone.shape

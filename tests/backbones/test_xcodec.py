@@ -58,12 +58,14 @@ def test_tuning_only_the_decoder_keeps_the_tokens(published, openslr, tmp_path):
 
 
 def test_training_sees_the_latents_of_inference(published):
-    codec, audio = lace_hf.load_codec(published), speech(9600)[None, None]
+    codec = lace_hf.load_codec(published)
+    audio = speech(9600)[None, None]
     torch.testing.assert_close(copy.deepcopy(codec).train()(audio).latents, codec.encode_latents(audio))
 
 
 def test_merged_segments_leave_less_error_by_joint_than_by_dp(published):
-    codec, audio = lace_hf.load_codec(published), speech(48_000)[None, None]
+    codec = lace_hf.load_codec(published)
+    audio = speech(48_000)[None, None]
     joint, dp = (codec(audio, segmenter=name, num_quantizers=1).quantization_error for name in ("joint", "dp"))
     assert joint < dp
 

@@ -1,7 +1,6 @@
 """A small codec on STFT magnitudes, which trains on a CPU. The decoder rebuilds the phase."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import nn
@@ -9,7 +8,6 @@ from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 from transformers import initialization
 
-from ...devices import to_device
 from ...quantization.codebooks import EuclideanCodebook
 from ..base import Backbone, Geometry
 from .magnitudes import (
@@ -19,73 +17,13 @@ from .magnitudes import (
     emphasis_at,
     magnitude_loss,
     missing_detail,
-    noise_pattern,
     over_bins,
     raised,
-    ripple,
-    substitute_noise,
     with_leakage,
 )
+from .network import Block, Mask, Network, mask_of, masked
+from .noise import noise_pattern, ripple, substitute_noise
 from .phase import Stft, power, rebuild_waveform, with_magnitudes
-
-Mask = torch.Tensor | None
-"""`(batch, frames, 1)`, true for real frames and then false for padding. None if there is no padding."""
-
-
-def masked(values: torch.Tensor, mask: Mask) -> torch.Tensor:
-    """`(batch, frames, width)` values with zeros for the padding, which is what lies past the end of a clip alone."""
-    return values if mask is None else values * mask
-
-
-class Network(nn.Sequential):
-    """A linear layer, blocks and another linear layer. It runs in the dtype of its weights, and gives float32."""
-
-    def forward(self, inputs: torch.Tensor, mask: Mask = None) -> torch.Tensor:
-        first, *blocks, last = self
-        hidden = first(inputs.to(next(self.parameters()).dtype))
-        for block in blocks:
-            hidden = block(masked(hidden, mask))
-        return last(hidden).float()
-
-
-class Block(nn.Module):
-    """Mixes neighbouring frames in each channel, and then the channels in each frame."""
-
-    def __init__(self, width: int, inner_width: int, kernel_size: int) -> None:
-        super().__init__()
-        self.mix = nn.Conv1d(width, width, kernel_size, groups=width)
-        self.norm = nn.LayerNorm(width)
-        self.expand = nn.Linear(width, inner_width)
-        self.contract = nn.Linear(inner_width, width)
-
-    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
-        by_hand = self.training and hidden.is_cpu and self.mix.kernel_size[0] % 2
-        mixed = (_Depthwise.apply if by_hand else _depthwise)(hidden, self.mix.weight, self.mix.bias)
-        return hidden + self.contract(F.gelu(self.expand(self.norm(mixed))))
-
-
-def _depthwise(hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-    # As a channels-last 2-D convolution this needs no copy, and takes half the time on a CPU.
-    return F.conv2d(hidden.mT[:, :, None], weight[:, :, None], bias, padding="same", groups=len(weight))[:, :, 0].mT
-
-
-class _Depthwise(torch.autograd.Function):
-    """The same for odd kernels. On a CPU this gradient is faster than torch's own."""
-
-    @staticmethod
-    def forward(ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
-        ctx.save_for_backward(hidden, weight)
-        return _depthwise(hidden, weight, bias)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        (hidden, weight), frames = ctx.saved_tensors, gradient.shape[1]
-        size = weight.shape[-1]
-        padded = F.pad(hidden, (0, 0, size // 2, size // 2))
-        taps = [(gradient * padded[:, shift : shift + frames]).sum((0, 1)) for shift in range(size)]
-        backwards = _depthwise(gradient.contiguous(), weight.flip(-1).to(gradient.dtype))
-        return backwards, torch.stack(taps, -1)[:, None], gradient.sum((0, 1))
-
 
 # Latent 0 is the local level, as _LEVEL_SCALE * (log level + 1). The other latents describe the spectrum divided by
 # that level, so quiet speech gets the same detail as loud speech.
@@ -146,9 +84,13 @@ class SpectralBackbone(Backbone):
         stft_hop, remainder = divmod(geometry.hop_length, spectra_per_frame)
         if remainder or window_length % stft_hop or window_length < 2 * stft_hop:
             raise ValueError("spectra_per_frame must divide hop_length, and window_length be 2 or more such parts.")
-        self.stft, self.spectra_per_frame = Stft(window_length, stft_hop), spectra_per_frame
-        self.sampling_rate, self.rebuild_waveform = geometry.sampling_rate, rebuild_waveform
-        self.phase_iterations, self.keeps_level, self.envelope_weight = phase_iterations, keeps_level, envelope_weight
+        self.stft = Stft(window_length, stft_hop)
+        self.spectra_per_frame = spectra_per_frame
+        self.sampling_rate = geometry.sampling_rate
+        self.rebuild_waveform = rebuild_waveform
+        self.phase_iterations = phase_iterations
+        self.keeps_level = keeps_level
+        self.envelope_weight = envelope_weight
 
         def network(inputs: int, layers: int, outputs: int) -> Network:
             blocks = [Block(hidden_size, intermediate_size, kernel_size) for _ in range(layers)]
@@ -175,8 +117,9 @@ class SpectralBackbone(Backbone):
         return torch.cat([_LEVEL_SCALE * (level.log() + 1), shape], -1)
 
     def encode_batch(self, clips: Sequence[torch.Tensor], hop_length: int) -> list[torch.Tensor]:
-        frames, audio = [-(-len(clip) // hop_length) for clip in clips], pad_sequence(list(clips), batch_first=True)
-        latents = self.encode(F.pad(audio, (0, -audio.shape[1] % hop_length)), _mask(frames, audio.device))
+        frames = [-(-len(clip) // hop_length) for clip in clips]
+        audio = pad_sequence(list(clips), batch_first=True)
+        latents = self.encode(F.pad(audio, (0, -audio.shape[1] % hop_length)), mask_of(frames, audio.device))
         return [item[:count] for item, count in zip(latents, frames, strict=True)]
 
     def decode(self, latents: torch.Tensor) -> torch.Tensor:
@@ -187,7 +130,7 @@ class SpectralBackbone(Backbone):
 
     def decode_batch(self, items: Sequence[torch.Tensor], texture: float) -> list[torch.Tensor]:
         """The network takes the items together. The phase spreads over a whole item, so there they take turns."""
-        mask = _mask([len(item) for item in items], items[0].device)
+        mask = mask_of([len(item) for item in items], items[0].device)
         magnitudes = self._magnitudes(pad_sequence(list(items), batch_first=True), texture, 0, mask)
         return [
             self._waveform(own[None, : len(item) * self.spectra_per_frame], item[None])[0]
@@ -199,7 +142,8 @@ class SpectralBackbone(Backbone):
 
     def reconstruct(self, latents: torch.Tensor, audio: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Rebuilding the phase is slow and has no useful gradient, so in training the input lends its own."""
-        spectra, (compressed, noise_logits) = self._analyse(audio), self._predict(latents)
+        spectra = self._analyse(audio)
+        compressed, noise_logits = self._predict(latents)
         decoded = self.stft.synthesise(with_magnitudes(spectra, raised(compressed, 1 / EXPONENT)))
         target = compressed_magnitudes(spectra)
         loss = self._loss(compressed, target)
@@ -232,7 +176,8 @@ class SpectralBackbone(Backbone):
     def _predict(self, latents: torch.Tensor, mask: Mask = None) -> tuple[torch.Tensor, torch.Tensor]:
         """`(batch, spectra, bins)` compressed magnitudes, and `(batch, spectra, noise_bands)` logits of noisiness."""
         log_level = latents[..., :1].float() / _LEVEL_SCALE
-        gain, *parts = self.decoder(torch.cat([log_level, latents[..., 1:]], -1), mask).split(self.output_sizes, -1)
+        inputs = torch.cat([log_level, latents[..., 1:]], -1)
+        gain, *parts = self.decoder(inputs, mask).split(self.output_sizes, -1)
         spectra = (latents.shape[0], self.spectra_per_frame * latents.shape[1])
         detail, envelope, noise = (part.reshape(*spectra, part.shape[-1] // self.spectra_per_frame) for part in parts)
         gain = (_smooth(log_level, _GAIN_FRAMES, mask) - 1 + 0.1 * gain).exp()
@@ -276,14 +221,6 @@ class SpectralBackbone(Backbone):
     def _loss(self, predicted: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
         emphasis = emphasis_at(self._hertz(target.device))
         return magnitude_loss(predicted, target, emphasis, self.sampling_rate, self.keeps_level, self.envelope_weight)
-
-
-def _mask(frames: Sequence[int], device: torch.device) -> Mask:
-    """The mask of a batch whose items have these lengths."""
-    if min(frames) == max(frames):
-        return None
-    is_real = torch.arange(max(frames)) < torch.tensor(frames)[:, None]
-    return to_device(is_real[..., None], device)
 
 
 def _ramp(hertz: torch.Tensor, middle: float, width: float) -> torch.Tensor:

@@ -17,56 +17,6 @@ Singles = NDArray[np.float32]
 
 # Each call of a transform plans it anew, so blocks of spectra are as long as the cache allows.
 _BLOCK = 640
-
-
-def project(padded: torch.Tensor, magnitudes: torch.Tensor, window: torch.Tensor, hop_length: int) -> torch.Tensor:
-    """The overlap-add of a signal's spectra, once they have the `(frames, bins)` magnitudes.
-
-    The signal and the result are `(samples,)`, from the start of the first window to the end of the last.
-    """
-    total, weights, size = torch.zeros_like(padded), window.numpy(), len(window)
-    scale = np.float32(1 / size)  # That of the inverse transform, which saves it a pass.
-    start = 0
-    for block in magnitudes.tensor_split(-(-len(magnitudes) // _BLOCK)):
-        spectra = torch.fft.rfft(torch.from_numpy(_windowed(padded.numpy()[start:], weights, hop_length, len(block))))
-        wanted = _with_magnitudes(spectra.numpy().ravel().view(np.float32), block.numpy().ravel(), scale)
-        pieces = torch.fft.irfft(
-            torch.from_numpy(wanted.view(np.complex64)).view(spectra.shape), norm="forward", n=size
-        )
-        _overlap_add(pieces.numpy(), weights, hop_length, total.numpy()[start:])
-        start += len(block) * hop_length
-    return total
-
-
-@jit()
-def _windowed(signal: Singles, window: Singles, hop_length: int, count: int) -> Singles:
-    pieces = np.empty((count, len(window)), np.float32)
-    for frame, piece in enumerate(pieces):
-        samples = signal[frame * hop_length :]
-        for index in range(len(window)):
-            piece[index] = samples[index] * window[index]
-    return pieces
-
-
-@jit(error_model="numpy")
-def _with_magnitudes(spectra: Singles, magnitudes: Singles, factor: np.float32) -> Singles:
-    """The spectra are flat, with each real part before its imaginary part."""
-    result = np.empty_like(spectra)
-    for index in range(len(magnitudes)):
-        real, imag = spectra[2 * index], spectra[2 * index + 1]
-        scale = factor * magnitudes[index] / np.sqrt(real * real + imag * imag + np.float32(1e-30))
-        result[2 * index], result[2 * index + 1] = scale * real, scale * imag
-    return result
-
-
-@jit()
-def _overlap_add(pieces: Singles, window: Singles, hop_length: int, total: Singles) -> None:
-    for frame in range(len(pieces)):
-        piece, samples = pieces[frame], total[frame * hop_length : frame * hop_length + len(window)]
-        for index in range(len(window)):
-            samples[index] += piece[index] * window[index]
-
-
 # A Hann window of length n is closest to the Gaussian exp(-πt²/λ) with λ = 0.25645 n².
 _HANN_SPREAD = 0.25645
 _MOMENTUM = 0.99
@@ -134,28 +84,15 @@ def refine(
 
     The transform is linear, so the momentum acts on the signal, which is far smaller than its spectra.
     """
-    audio = previous = stft.synthesise(torch.complex(magnitudes * phases.cos(), magnitudes * phases.sin()))
-    step = (_fused_step if fused else _step)(magnitudes.detach(), stft)
+    audio = stft.synthesise(torch.complex(magnitudes * phases.cos(), magnitudes * phases.sin()))
+    previous = audio
+    make_step = _fused_step if fused else _step
+    step = make_step(magnitudes.detach(), stft)
     for _ in range(iterations):
-        audio, previous = step(previous.lerp(audio, 1 + _MOMENTUM)), audio
+        ahead = previous.lerp(audio, 1 + _MOMENTUM)
+        previous = audio
+        audio = step(ahead)
     return audio
-
-
-def _step(magnitudes: torch.Tensor, stft: Stft) -> Callable[[torch.Tensor], torch.Tensor]:
-    return lambda audio: stft.synthesise(with_magnitudes(stft.analyse(audio), magnitudes))
-
-
-def _fused_step(magnitudes: torch.Tensor, stft: Stft) -> Callable[[torch.Tensor], torch.Tensor]:
-    """The same on a CPU, in half the time."""
-    window = torch.hann_window(stft.window_length, device="cpu")
-    overlap = stft.overlap(window, magnitudes.shape[1])
-
-    def step(audio: torch.Tensor) -> torch.Tensor:
-        pairs = zip(stft.padded(audio.detach()), magnitudes, strict=True)
-        total = torch.stack([project(signal, own, window, stft.hop_length) for signal, own in pairs])
-        return total[:, stft.margin :][:, : audio.shape[1]] / overlap
-
-    return step
 
 
 def with_magnitudes(spectra: torch.Tensor, magnitudes: torch.Tensor) -> torch.Tensor:
@@ -194,20 +131,27 @@ def _integrate(levels: Singles, lowest: np.float32, overlap: int) -> Singles:
     The `(frames, bins)` levels have a border, which repeats their edges.
     """
     num_frames, width = levels.shape
-    flat, half, turn = levels.ravel(), np.float32(0.5), np.float32(_TURN)
-    steps, phases = np.empty((flat.size, 2), np.float32), np.zeros_like(flat)
+    flat = levels.ravel()
+    half = np.float32(0.5)
+    turn = np.float32(_TURN)
+    steps = np.empty((flat.size, 2), np.float32)
+    phases = np.zeros_like(flat)
     waiting = np.full(flat.size, -1, np.int16)  # The ranks of the points that are not reached yet.
     for frame in range(1, num_frames - 1):
         for bin_ in range(1, width - 1):
             point = frame * width + bin_
-            over_frames, over_bins = flat[point + width] - flat[point - width], flat[point + 1] - flat[point - 1]
+            over_frames = flat[point + width] - flat[point - width]
+            over_bins = flat[point + 1] - flat[point - 1]
             steps[point, 0], steps[point, 1] = phase_steps(over_frames, over_bins, bin_ - 1, overlap)
             height = np.float32(_RANKS_PER_NEPER) * (flat[point] - lowest)
             waiting[point] = np.int16(height) if height < 2**14 else 0  # The others are not finite.
     loudest = waiting.argmax()
     rank = int(waiting[loudest])
-    tops, beneath = np.full(rank + 1, -1), np.empty(flat.size, np.int32)
-    tops[rank], beneath[loudest], waiting[loudest] = loudest, -1, -1
+    tops = np.full(rank + 1, -1)  # The top point of each rank's stack.
+    beneath = np.empty(flat.size, np.int32)  # The point under each in its stack.
+    tops[rank] = loudest
+    beneath[loudest] = -1
+    waiting[loudest] = -1
     while rank >= 0:
         point = tops[rank]
         if point < 0:
@@ -215,12 +159,85 @@ def _integrate(levels: Singles, lowest: np.float32, overlap: int) -> Singles:
             continue
         tops[rank] = beneath[point]
         for direction in range(4):
-            axis, sign = direction // 2, 1 - 2 * (direction % 2)
+            axis = direction // 2
+            sign = 1 - 2 * (direction % 2)
             other = point + sign * (1 if axis else width)
             own = waiting[other]
             if own >= 0:
                 phase = phases[point] + np.float32(sign) * half * (steps[point, axis] + steps[other, axis])
                 phases[other] = phase - turn * np.floor(phase * np.float32(1 / _TURN))
-                beneath[other], tops[own], waiting[other] = tops[own], other, -1
+                beneath[other] = tops[own]
+                tops[own] = other
+                waiting[other] = -1
                 rank = max(rank, own)
     return phases.reshape(levels.shape)
+
+
+def _step(magnitudes: torch.Tensor, stft: Stft) -> Callable[[torch.Tensor], torch.Tensor]:
+    return lambda audio: stft.synthesise(with_magnitudes(stft.analyse(audio), magnitudes))
+
+
+def _fused_step(magnitudes: torch.Tensor, stft: Stft) -> Callable[[torch.Tensor], torch.Tensor]:
+    """The same on a CPU, in half the time."""
+    window = torch.hann_window(stft.window_length, device="cpu")
+    overlap = stft.overlap(window, magnitudes.shape[1])
+
+    def step(audio: torch.Tensor) -> torch.Tensor:
+        pairs = zip(stft.padded(audio.detach()), magnitudes, strict=True)
+        total = torch.stack([_project(signal, own, window, stft.hop_length) for signal, own in pairs])
+        return total[:, stft.margin :][:, : audio.shape[1]] / overlap
+
+    return step
+
+
+def _project(padded: torch.Tensor, magnitudes: torch.Tensor, window: torch.Tensor, hop_length: int) -> torch.Tensor:
+    """The overlap-add of a signal's spectra, once they have the `(frames, bins)` magnitudes.
+
+    The signal and the result are `(samples,)`, from the start of the first window to the end of the last.
+    """
+    total = torch.zeros_like(padded)
+    weights = window.numpy()
+    size = len(window)
+    scale = np.float32(1 / size)  # That of the inverse transform, which saves it a pass.
+    start = 0
+    for block in magnitudes.tensor_split(-(-len(magnitudes) // _BLOCK)):
+        windowed = _windowed(padded.numpy()[start:], weights, hop_length, len(block))
+        spectra = torch.fft.rfft(torch.from_numpy(windowed))
+        flat = _with_magnitudes(spectra.numpy().ravel().view(np.float32), block.numpy().ravel(), scale)
+        wanted = torch.from_numpy(flat.view(np.complex64)).view(spectra.shape)
+        pieces = torch.fft.irfft(wanted, n=size, norm="forward")
+        _overlap_add(pieces.numpy(), weights, hop_length, total.numpy()[start:])
+        start += len(block) * hop_length
+    return total
+
+
+@jit()
+def _windowed(signal: Singles, window: Singles, hop_length: int, count: int) -> Singles:
+    pieces = np.empty((count, len(window)), np.float32)
+    for frame, piece in enumerate(pieces):
+        samples = signal[frame * hop_length :]
+        for index in range(len(window)):
+            piece[index] = samples[index] * window[index]
+    return pieces
+
+
+@jit(error_model="numpy")
+def _with_magnitudes(spectra: Singles, magnitudes: Singles, factor: np.float32) -> Singles:
+    """The spectra are flat, with each real part before its imaginary part."""
+    result = np.empty_like(spectra)
+    for index in range(len(magnitudes)):
+        real = spectra[2 * index]
+        imag = spectra[2 * index + 1]
+        scale = factor * magnitudes[index] / np.sqrt(real * real + imag * imag + np.float32(1e-30))
+        result[2 * index] = scale * real
+        result[2 * index + 1] = scale * imag
+    return result
+
+
+@jit()
+def _overlap_add(pieces: Singles, window: Singles, hop_length: int, total: Singles) -> None:
+    for frame in range(len(pieces)):
+        piece = pieces[frame]
+        samples = total[frame * hop_length : frame * hop_length + len(window)]
+        for index in range(len(window)):
+            samples[index] += piece[index] * window[index]

@@ -1,0 +1,1 @@
+"""Kyutai's Mimi: its networks, and the converter of its published weights."""
