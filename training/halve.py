@@ -36,10 +36,9 @@ def convert_to_float16(source: str, target: str) -> None:
     # The model itself stays in float32, which is then the dtype that its config asks for.
     for tensor in model.state_dict().values():
         tensor.copy_(tensor.half())
-    is_named = bool(getattr(model.config, "bundled_codec", None))
-    weights = {
-        name: each.half() for name, each in model.state_dict().items() if not (is_named and name.startswith("codec."))
-    }
+    weights = {name: tensor.half() for name, tensor in model.state_dict().items()}
+    if getattr(model.config, "bundled_codec", None):
+        weights = {name: tensor for name, tensor in weights.items() if not name.startswith("codec.")}
     with atomic_folder(target) as folder:
         model.save_pretrained(folder, state_dict=weights)
         if (record := Path(source, "training.json")).exists():
@@ -49,7 +48,8 @@ def convert_to_float16(source: str, target: str) -> None:
 def _without_unused_codebooks(model: LaceTTSForCausalLM) -> LaceTTSForCausalLM:
     config = copy.deepcopy(model.config)
     config.codec_config.update({"num_codebooks": model.num_layers, "token_fingerprints": None})
-    smaller, weights = LaceTTSForCausalLM(config).eval(), model.state_dict()
+    smaller = LaceTTSForCausalLM(config).eval()
+    weights = model.state_dict()
     smaller.load_state_dict({name: weights[name] for name in smaller.state_dict()})
     smaller.generation_config = model.generation_config
     # The layers that it has mean what they did, so the token sets that it was trained on still fit it.

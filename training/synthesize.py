@@ -70,24 +70,26 @@ def plan_clips(
             f"It has {len(reserved)} and {len(training)}. Add text, or lower --held-out."
         )
 
-    def clips() -> Iterator[Clip]:
-        for split, part in (("test", reserved[:held_out]), ("validation", reserved[held_out:]), ("train", training)):
-            for index, text in enumerate(part):
-                for voice in [voices[index % len(voices)]] if split == "train" else voices:
-                    yield Clip(f"{split}/{voice}/{index:06}.flac", voice, text)
-
-    return list(clips())
+    clips = []
+    for split, part in (("test", reserved[:held_out]), ("validation", reserved[held_out:]), ("train", training)):
+        for index, text in enumerate(part):
+            readers = [voices[index % len(voices)]] if split == "train" else voices
+            clips += [Clip(f"{split}/{voice}/{index:06}.flac", voice, text) for voice in readers]
+    return clips
 
 
 def _with_long_ones(texts: list[str], every: int) -> Iterator[str]:
-    rest = iter(texts)
-    for number, text in enumerate(rest, 1):
-        yield f"{text} {next(rest, '')}".rstrip() if every and number % every == 0 else text
+    remaining = iter(texts)
+    for number, text in enumerate(remaining, 1):
+        if every and number % every == 0:
+            text = f"{text} {next(remaining, '')}".rstrip()
+        yield text
 
 
 def write_clips(clips: Sequence[Clip], folder: Path, readers: dict[str, Reader]) -> None:
     """Write metadata.csv, and then each clip that is not there yet."""
-    table, rows = folder / "metadata.csv", [Clip._fields, *clips]
+    table = folder / "metadata.csv"
+    rows = [Clip._fields, *clips]
     if table.exists():
         with table.open(encoding="utf-8", newline="") as file:
             if list(map(tuple, csv.reader(file))) != rows:
@@ -99,7 +101,8 @@ def write_clips(clips: Sequence[Clip], folder: Path, readers: dict[str, Reader])
         with atomic_file(table) as partial, partial.open("w", encoding="utf-8", newline="") as file:
             csv.writer(file).writerows(rows)
     for clip in tqdm(clips, "Reading aloud", unit="clip"):
-        if not (path := folder / clip.file_name).exists():
+        path = folder / clip.file_name
+        if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
             samples, rate = readers[clip.speaker_id](clip.text_normalized)
             with open_output(path) as stream:
@@ -138,7 +141,8 @@ def main() -> None:
     parser.add_argument("--held-out", type=int, default=100, help="sentences for validation, and as many for testing")
     parser.add_argument("--long-every", type=int, default=0, metavar="N", help="one training clip in N has two lines")
     arguments = parser.parse_args()
-    lines, voices = arguments.text.read_text(encoding="utf-8-sig").splitlines(), list(dict.fromkeys(arguments.voices))
+    lines = arguments.text.read_text(encoding="utf-8-sig").splitlines()
+    voices = list(dict.fromkeys(arguments.voices))
     clips = plan_clips(lines, voices, arguments.sentences, arguments.held_out, arguments.long_every)
     write_clips(clips, arguments.folder, {voice: piper_reader(voice) for voice in voices})
 

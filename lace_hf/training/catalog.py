@@ -1,8 +1,8 @@
 """The bundled recipes, and which of the two tasks a recipe is for."""
 
-import dataclasses
 import re
 from pathlib import Path
+from typing import get_type_hints
 
 from .codec.recipe import CodecRecipe
 from .codec.task import CodecTask
@@ -32,18 +32,22 @@ def kind_of(name: str | Path, overrides: list[str]) -> str:
     A codec's recipe must have `losses`, so one that fits both alike is for TTS.
     """
     written = written_keys(name, overrides)
-    return max(reversed(_KINDS), key=lambda kind: len(written & _keys(_KINDS[kind])))
+    known_to_codec = len(written & _keys(CodecRecipe))
+    known_to_tts = len(written & _keys(TTSRecipe))
+    return "codec" if known_to_codec > known_to_tts else "TTS"
 
 
 def listing() -> str:
     """Each bundled recipe's name and kind, with the first sentence of its file."""
+    kinds = {path: kind_of(path, []) for path in RECIPES.glob("*.yaml")}
     lines = []
-    for path in sorted(RECIPES.glob("*.yaml"), key=lambda path: (kind_of(path, []).lower(), path.stem)):
-        summary = re.split(r"(?<=\.) ", path.read_text(encoding="utf-8").partition("\n")[0].removeprefix("# "))[0]
-        lines.append(f"{path.stem:<22} {kind_of(path, []):<6} {summary}")
+    for path in sorted(kinds, key=lambda path: (kinds[path].lower(), path.stem)):
+        first_line = path.read_text(encoding="utf-8").partition("\n")[0].removeprefix("# ")
+        first_sentence = re.split(r"(?<=\.) ", first_line)[0]
+        lines.append(f"{path.stem:<22} {kinds[path]:<6} {first_sentence}")
     return "\n".join([*lines, "", f"Run one with `lace train NAME [key=value ...]`. The files are in {RECIPES}."])
 
 
 def _keys(schema: type[AnyRecipe]) -> set[str]:
-    kinds = {field.name: field.type for field in dataclasses.fields(schema)}
-    return {*kinds, *(f"data.{field.name}" for field in dataclasses.fields(kinds["data"]))}  # type: ignore[arg-type]
+    types = get_type_hints(schema)
+    return {*types, *(f"data.{name}" for name in get_type_hints(types["data"]))}

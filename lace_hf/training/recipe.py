@@ -17,6 +17,8 @@ _INSTALLED = Path(__file__).parent / "configs"
 RECIPES = _INSTALLED if _INSTALLED.is_dir() else Path(__file__).parents[2] / "training/configs"
 """The folder of the bundled recipes. A clone has it at its top, and setup.py puts it inside the wheel."""
 
+_UNREADABLE = (OmegaConfBaseException, yaml.YAMLError, UnicodeDecodeError)
+
 
 @dataclass
 class OptimizerRecipe:
@@ -95,14 +97,14 @@ def read_recipe(schema: type[RecipeT], path: str | Path, overrides: list[str]) -
     `output_dir` keeps what it recorded for those.
     """
     try:
-        layers = [*_files(schema, _find(str(path), Path())), *(_override(schema, override) for override in overrides)]
+        layers = _layers(schema, path, overrides)
         recipe = _merge(schema, layers)
         folder = Path(recipe.output_dir)
         if not (checkpoint_steps(folder) and (folder / RECORD).is_file()):
             return recipe
         resumed = _merge(schema, layers, read_record(schema, folder))
-    except (OmegaConfBaseException, yaml.YAMLError, UnicodeDecodeError) as error:
-        raise ValueError(f"Bad recipe {path}: {_plain(error)}") from error
+    except _UNREADABLE as error:
+        raise ValueError(f"Bad recipe {path}: {_plain_message(error)}") from error
     if resumed != recipe:
         print(f"The recipe has been revised since this run began. The run keeps the settings in {folder / RECORD}.")
     return resumed
@@ -111,41 +113,21 @@ def read_recipe(schema: type[RecipeT], path: str | Path, overrides: list[str]) -
 def written_keys(path: str | Path, overrides: list[str]) -> set[str]:
     """The keys that a recipe, its bases and its overrides set: those at the top, and those under `data` with a dot."""
     try:
-        layers = [*_files(Recipe, _find(str(path), Path())), *(_override(Recipe, override) for override in overrides)]
-    except (OmegaConfBaseException, yaml.YAMLError, UnicodeDecodeError) as error:
+        layers = _layers(Recipe, path, overrides)
+    except _UNREADABLE as error:
         raise ValueError(f"Bad recipe {path}: {error}") from error
-    data = [layer.settings.data for layer in layers if isinstance(layer.settings.get("data"), DictConfig)]
-    return {str(key) for layer in layers for key in layer.settings} | {f"data.{key}" for each in data for key in each}
+    keys: set[str] = set()
+    for settings, _ in layers:
+        keys.update(map(str, settings))
+        if isinstance(settings.get("data"), DictConfig):
+            keys.update(f"data.{key}" for key in settings.data)
+    return keys
 
 
-def _plain(error: Exception) -> str:
-    """OmegaConf's message, with the key in place of its account of our classes."""
-    if not isinstance(error, OmegaConfBaseException) or not error.full_key:
-        return str(error)
-    hint = " In a file, write a dotted key as nested mappings." if "." in str(error.key) else ""
-    return f"{error.full_key}: {str(error).splitlines()[0].rstrip('.')}.{hint}"
-
-
-def _merge(schema: type[RecipeT], layers: list[_Layer], record: DictConfig | None = None) -> RecipeT:
-    merged: Any = OmegaConf.structured(schema)
-    for settings, revised in layers:
-        merged = OmegaConf.merge(merged, settings)
-        if isinstance(config := cast(dict[str, Any], OmegaConf.to_container(settings)).get("config"), dict):
-            for name in replaced_by(config):
-                merged.config.pop(name, None)
-        if record is not None:
-            for key in revised:
-                _restore(merged, record, key)
-    return cast(RecipeT, OmegaConf.to_object(merged))
-
-
-def _restore(settings: DictConfig, record: DictConfig, key: str) -> None:
-    """Give a dotted key its recorded value. One that the record lacks, in a mapping such as `config`, is removed."""
-    if (value := OmegaConf.select(record, key, default=...)) is not ...:
-        OmegaConf.update(settings, key, value, merge=False)
-    else:
-        mapping, _, name = key.rpartition(".")
-        OmegaConf.select(settings, mapping, default={}).pop(name, None)
+def _layers(schema: type, path: str | Path, overrides: list[str]) -> list[_Layer]:
+    """The recipe's bases, the recipe and its overrides. Each wins over those before it."""
+    files = _files(schema, _find(str(path), Path()))
+    return files + [_override(schema, override) for override in overrides]
 
 
 def _find(name: str, folder: Path) -> Path:
@@ -153,10 +135,12 @@ def _find(name: str, folder: Path) -> Path:
     bundled = {path.stem: path for path in RECIPES.glob("*.yaml")}
     if (folder / name).is_file():
         return folder / name
-    if (short := name.removesuffix(".yaml")) not in bundled:
-        close = "".join(f" Did you mean {each}?" for each in difflib.get_close_matches(Path(short).name, bundled, 1))
-        raise FileNotFoundError(f"{folder / name} is not a file, nor a recipe that `lace train` lists.{close}")
-    return bundled[short]
+    stem = name.removesuffix(".yaml")
+    if stem not in bundled:
+        close = difflib.get_close_matches(Path(stem).name, bundled, 1)
+        advice = f" Did you mean {close[0]}?" if close else ""
+        raise FileNotFoundError(f"{folder / name} is not a file, nor a recipe that `lace train` lists.{advice}")
+    return bundled[stem]
 
 
 def _files(schema: type, path: Path, derived: tuple[Path, ...] = ()) -> list[_Layer]:
@@ -166,16 +150,19 @@ def _files(schema: type, path: Path, derived: tuple[Path, ...] = ()) -> list[_La
     if not isinstance(settings, DictConfig):
         raise ValueError(f"Bad recipe {path}: it must be a mapping of keys to values.")
     _keep_text(schema, settings, yaml.load(path.read_bytes(), yaml.BaseLoader))
-    base, layer = settings.pop("base", None), _Layer(settings, list(settings.pop("revised", [])))
-    bases = [] if base is None else _files(schema, _find(str(base), path.parent), (*derived, path.resolve()))
-    return [*bases, layer]
+    base = settings.pop("base", None)
+    layer = _Layer(settings, list(settings.pop("revised", [])))
+    if base is None:
+        return [layer]
+    return [*_files(schema, _find(str(base), path.parent), (*derived, path.resolve())), layer]
 
 
 def _override(schema: type, override: str) -> _Layer:
     key, is_pair, value = override.partition("=")
     if not is_pair:
         raise ValueError(f"Write overrides as key=value, not {override!r}.")
-    settings, written = OmegaConf.from_dotlist([override]), yaml.load(value, yaml.BaseLoader)
+    settings = OmegaConf.from_dotlist([override])
+    written = yaml.load(value, yaml.BaseLoader)
     for name in reversed(key.split(".")):
         written = {name: written}
     _keep_text(schema, settings, written)
@@ -192,3 +179,35 @@ def _keep_text(schema: type, settings: DictConfig, written: Any) -> None:
             _keep_text(kind, settings[name], written[name])
         elif kind in (str, str | None, list[str]):
             settings[name] = written[name]
+
+
+def _merge(schema: type[RecipeT], layers: list[_Layer], record: DictConfig | None = None) -> RecipeT:
+    merged: Any = OmegaConf.structured(schema)
+    for settings, revised in layers:
+        merged = OmegaConf.merge(merged, settings)
+        config = cast(dict[str, Any], OmegaConf.to_container(settings)).get("config")
+        if isinstance(config, dict):
+            for name in replaced_by(config):
+                merged.config.pop(name, None)
+        if record is not None:
+            for key in revised:
+                _restore(merged, record, key)
+    return cast(RecipeT, OmegaConf.to_object(merged))
+
+
+def _restore(settings: DictConfig, record: DictConfig, key: str) -> None:
+    """Give a dotted key its recorded value. One that the record lacks, in a mapping such as `config`, is removed."""
+    value = OmegaConf.select(record, key, default=...)
+    if value is not ...:
+        OmegaConf.update(settings, key, value, merge=False)
+    else:
+        mapping, _, name = key.rpartition(".")
+        OmegaConf.select(settings, mapping, default={}).pop(name, None)
+
+
+def _plain_message(error: Exception) -> str:
+    """OmegaConf's message, with the key in place of its account of our classes."""
+    if not isinstance(error, OmegaConfBaseException) or not error.full_key:
+        return str(error)
+    hint = " In a file, write a dotted key as nested mappings." if "." in str(error.key) else ""
+    return f"{error.full_key}: {str(error).splitlines()[0].rstrip('.')}.{hint}"

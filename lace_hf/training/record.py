@@ -1,24 +1,18 @@
 """What a run keeps to when it resumes: the settings, the commits and the data that it began with."""
 
-import itertools
 import json
-import zlib
-from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import datasets
 import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from ..audio.reader import Span
 from ..codec.loading import load_codec
 from ..codec.modeling_lace_codec import LaceCodecModel
-from ..data.cells import file_of, with_audio_cells
 from ..data.shards import pin
-from ..data.speech import Speech, is_on_hub
+from ..data.speech import is_on_hub
 from ..hub.credits import TRAINING_RECORD
 from ..hub.source import Source
 from ..utils import differing_keys
@@ -51,7 +45,8 @@ def as_text(recipe: Any) -> str:
 def is_record(path: Path) -> bool:
     """Whether a file is as `as_text` writes one. A recipe of the user's has comments, or leaves keys out."""
     try:
-        settings = yaml.safe_load(text := path.read_text(encoding="utf-8"))
+        text = path.read_text(encoding="utf-8")
+        settings = yaml.safe_load(text)
     except (yaml.YAMLError, UnicodeDecodeError):
         return False
     is_complete = isinstance(settings, dict) and settings.keys() >= _IN_EVERY_RECORD
@@ -98,9 +93,10 @@ def last_model(output_dir: str) -> Path | None:
 
 def last_checksums(output_dir: str) -> dict[str, int]:
     """Those of the data, in a run's last checkpoint. A new run has none yet, nor has one from before release 0.4."""
-    if (model := last_model(output_dir)) is None or not (file := model.with_name(CHECKSUMS)).exists():
+    model = last_model(output_dir)
+    if model is None or not model.with_name(CHECKSUMS).exists():
         return {}
-    return dict(json.loads(file.read_bytes()))
+    return dict(json.loads(model.with_name(CHECKSUMS).read_bytes()))
 
 
 class Revisions(dict[str, str]):
@@ -120,7 +116,8 @@ class Revisions(dict[str, str]):
 
     def model(self, name: str) -> str:
         """The name of any transformers model, with its commit if it is on the Hub."""
-        if (source := Source.named(self.get(name, name))).repo_id:
+        source = Source.named(self.get(name, name))
+        if source.repo_id:
             source.file("config.json")
             self[name] = source.origin
         return self.get(name, name)
@@ -131,64 +128,3 @@ class Revisions(dict[str, str]):
         if "@" in codec.origin and not Path(name).is_dir():
             self[name] = codec.origin
         return codec
-
-
-# Checksums of a run's data, by the names that a refusal gives them.
-#
-# They hold no path, id or file time, and no speaker's name, as all of those can change when a corpus is moved.
-
-# These limits keep a start quick, however large the corpus and however slow its disk.
-_CLIPS_READ, _BYTES_READ, _CLIPS_MEASURED = 100, 2**20, 10_000
-
-
-def speech_checksums(speech: Speech) -> dict[str, int]:
-    """Those of rows that have `audio`. A stream cannot seek, so only its first clips count."""
-    if isinstance(speech, datasets.IterableDataset):
-        first = (row["audio"] for row in itertools.islice(speech, _CLIPS_READ))
-        return {"number of shards": speech.num_shards, "audio": _crc32(map(_content, first))}
-    extents = map(_extent, _spread(speech, _CLIPS_MEASURED)["audio"])
-    contents = map(_content, _spread(speech, _CLIPS_READ)["audio"])
-    return {"number of clips": len(speech), "audio": _crc32([*extents, *contents])}
-
-
-def utterance_checksums(rows: datasets.Dataset, with_tokens: bool) -> dict[str, int]:
-    """Those of rows of tokens, which may have `audio`. Tokens that each start makes anew differ between machines."""
-    columns = rows.with_format("arrow")
-    speakers = columns["speaker_id"].combine_chunks().dictionary_encode().indices
-    checksums = {"texts": _crc32(columns["text"].to_pylist()), "speakers": _crc32(speakers.to_pylist())}
-    if with_tokens:
-        some = _spread(rows.select_columns(["audio_codes", "durations"]), _CLIPS_READ)
-        checksums["tokens"] = _crc32([columns["num_segments"].to_pylist(), some["audio_codes"], some["durations"]])
-    if "audio" in rows.column_names:
-        checksums |= speech_checksums(with_audio_cells(rows.select_columns("audio")))
-    return {"number of clips": len(rows)} | checksums
-
-
-def _spread(rows: datasets.Dataset, most: int) -> dict[str, list[Any]]:
-    """The columns of evenly spaced rows."""
-    count = min(len(rows), most)
-    return dict(rows[[index * len(rows) // count for index in range(count)]])
-
-
-def _extent(cell: Mapping[str, Any]) -> tuple[Span, int | None]:
-    """A clip's span, and the size of its file or shard."""
-    try:
-        return Span.of(cell), file.stat().st_size if (file := file_of(cell)) else None
-    except OSError:  # Training skips such a clip.
-        return Span.of(cell), None
-
-
-def _content(cell: Mapping[str, Any]) -> int | None:
-    """A checksum of a clip's bytes, or of the middle of a long file."""
-    try:
-        if (content := cell["bytes"]) is not None:
-            return zlib.crc32(content)
-        with (path := Path(cell["path"])).open("rb") as file:
-            file.seek(max(path.stat().st_size - _BYTES_READ, 0) // 2)
-            return zlib.crc32(file.read(_BYTES_READ))
-    except (OSError, ValueError):
-        return None
-
-
-def _crc32(values: Iterable[Any]) -> int:
-    return zlib.crc32(json.dumps(list(values)).encode())

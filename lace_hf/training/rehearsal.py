@@ -31,7 +31,9 @@ _VALIDATION_CLIPS = 2
 # Enough to fill several batches of the paper's TTS recipe.
 _TTS_CLIPS = 256
 # The first step also compiles and warms up. Later ones are timed for about this long, within these counts.
-_TIMED_SECONDS, _FEWEST_TIMED, _MOST_TIMED = 60, 1, 8
+_TIMED_SECONDS = 60
+_FEWEST_TIMED = 1
+_MOST_TIMED = 8
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,8 @@ class Needs:
     def seconds(self, recipe: AnyRecipe, done: int) -> float:
         """For the steps that are left. Saving and validating make the others wait."""
         left = recipe.steps - done
-        validations, saves = math.ceil(left / recipe.validate_every), math.ceil(left / recipe.save_every)
+        validations = math.ceil(left / recipe.validate_every)
+        saves = math.ceil(left / recipe.save_every)
         return left * self.step + validations * self.validation + saves * self.save
 
     def disk(self, recipe: AnyRecipe) -> int:
@@ -76,12 +79,18 @@ def check(recipe: AnyRecipe) -> None:
             shutil.rmtree(scratch, ignore_errors=True)
     accelerator.print(_report(recipe, needs, done, accelerator))
     accelerator.end_training()
+    _check_disk(recipe, needs)
+
+
+def _check_disk(recipe: AnyRecipe, needs: Needs) -> None:
+    folder = Path(recipe.output_dir)
     cache = Path(constants.HF_HUB_CACHE)
     wanted = {folder: max(needs.disk(recipe) - _size(folder), 0), cache: needs.download}
     if nearest_existing(folder).stat().st_dev == nearest_existing(cache).stat().st_dev:
         wanted = {folder: sum(wanted.values())}
     for path, size in wanted.items():
-        if size > (free := free_bytes(path)):
+        free = free_bytes(path)
+        if size > free:
             raise OSError(f"The run needs {_bytes(size)} on the disk of {path}, where {_bytes(free)} are free.")
 
 
@@ -90,11 +99,15 @@ def _rehearse(recipe: AnyRecipe, scratch: Path, accelerator: Accelerator) -> Nee
         shutil.rmtree(scratch, ignore_errors=True)  # A check that was killed left it.
     accelerator.wait_for_everyone()
     small, build_task, download = _on_few_clips(replace(recipe, output_dir=str(scratch), log_with=None))
-    run_steps(replace(small, steps=1), build_task, accelerator, first := Stopwatch())
+    first = Stopwatch()
+    run_steps(replace(small, steps=1), build_task, accelerator, first)
     accelerator.free_memory()
-    timed = min(max(int(_TIMED_SECONDS / max(gather_object(first["step"]))), _FEWEST_TIMED), _MOST_TIMED)
+
+    slowest = max(gather_object(first["step"]))
+    timed = min(max(int(_TIMED_SECONDS / slowest), _FEWEST_TIMED), _MOST_TIMED)
     resumed = replace(small, steps=1 + timed, save_every=1 + timed)
-    model = run_steps(resumed, build_task, accelerator, later := Stopwatch(), validates=False)
+    later = Stopwatch()
+    model = run_steps(resumed, build_task, accelerator, later, validates=False)
     on_gpu = torch.cuda.max_memory_reserved() if accelerator.device.type == "cuda" else 0
     return Needs(
         step=median(later["step"]),
@@ -114,8 +127,9 @@ def _on_few_clips(recipe: AnyRecipe) -> tuple[AnyRecipe, Callable[[], Task], int
     if not isinstance(recipe, CodecRecipe):
         voice = replace(recipe, data=replace(recipe.data, validation_clips=clips, default_speaker=None))
         return voice, lambda: TTSTask(voice, _TTS_CLIPS), 0
-    data, download = replace(recipe.data, validation_clips=clips), None
-    if not data.streaming and (download := bytes_to_download(data.source, data.split)):
+    data = replace(recipe.data, validation_clips=clips)
+    download = None if data.streaming else bytes_to_download(data.source, data.split)
+    if download:
         data = replace(data, streaming=True, speaker_balance=0, validation_speakers=[])
     # A discriminator's first steps and those that it skips are cheaper than the rest, and would hide the peak.
     codec = replace(recipe, data=data, discriminator=replace(recipe.discriminator, warmup_steps=0, skip=0))
@@ -128,20 +142,26 @@ def _validation_scale(recipe: AnyRecipe) -> float:
 
 
 def _report(recipe: AnyRecipe, needs: Needs, done: int, accelerator: Accelerator) -> str:
-    device, count = accelerator.device, accelerator.num_processes
+    device = accelerator.device
+    count = accelerator.num_processes
     memory = f"{_bytes(needs.memory)} of {_bytes(psutil.virtual_memory().total)}"
     if needs.gpu_memory:
         total = torch.cuda.get_device_properties(device).total_memory
         memory = f"{_bytes(needs.gpu_memory)} of {_bytes(total)} on the GPU, and {memory} on the host"
     whole = timedelta(seconds=round(needs.seconds(recipe, done)))
+    processes = "1 process" if count == 1 else f"{count} processes"
+    steps = f"{recipe.steps - done:,} more steps" if done else f"{recipe.steps:,} steps"
     lines = [
-        f"A step, a validation, a save and a resume work, with {count} process{'es' * (count > 1)} on {device.type}.",
+        f"A step, a validation, a save and a resume work, with {processes} on {device.type}.",
         f"Memory: {memory}, for each process.",
         f"Disk: {_bytes(needs.disk(recipe))} in {recipe.output_dir}, for checkpoints of {_bytes(needs.checkpoint)}.",
-        *([f"Download: {_bytes(needs.download)} of speech."] if needs.download else []),
-        f"Time: about {whole} for {recipe.steps - done:,} {'more ' * bool(done)}steps of {needs.step:.3g} s, "
-        f"with {needs.validation:.3g} s for each validation and {needs.save:.3g} s for each save.",
     ]
+    if needs.download:
+        lines.append(f"Download: {_bytes(needs.download)} of speech.")
+    lines.append(
+        f"Time: about {whole} for {steps} of {needs.step:.3g} s, "
+        f"with {needs.validation:.3g} s for each validation and {needs.save:.3g} s for each save."
+    )
     return "\n".join(lines)
 
 

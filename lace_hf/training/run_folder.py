@@ -35,8 +35,10 @@ class RunFolder:
     """
 
     def __init__(self, recipe: Recipe) -> None:
-        self.recipe, self.path = recipe, Path(recipe.output_dir)
-        self.record, self.model = self.path / RECORD, self.path / "model"
+        self.recipe = recipe
+        self.path = Path(recipe.output_dir)
+        self.record = self.path / RECORD
+        self.model = self.path / "model"
 
     def checkpoint(self, step: int) -> Path:
         """Where the checkpoint after `step` steps lies."""
@@ -44,9 +46,11 @@ class RunFolder:
 
     def check(self) -> int:
         """Raise unless the recipe can run here to its end, and return the steps that are done."""
-        done, steps = max(checkpoint_steps(self.path), default=0), self.recipe.steps
+        done = max(checkpoint_steps(self.path), default=0)
+        steps = self.recipe.steps
         is_used = self.path.exists() and any(not path.name.startswith(PARTIAL_PREFIX) for path in self.path.iterdir())
-        if is_used and not (self.record.is_file() and (done or self._may_start_over())):
+        holds_run = self.record.is_file() and (done or self._may_start_over())
+        if is_used and not holds_run:
             raise FileExistsError(f"{self.path} is not empty and holds no run. Choose another output_dir.")
         if done and (changed := contradictions(self.recipe)):
             raise ValueError(
@@ -56,9 +60,11 @@ class RunFolder:
         if done > steps:
             raise ValueError(f"{self.path} is already at step {done}, past steps={steps}.")
         for path in self.path.glob("checkpoint-*"):
-            if (number := path.name.removeprefix("checkpoint-")).isdecimal() and done < int(number) <= steps:
+            number = path.name.removeprefix("checkpoint-")
+            if number.isdecimal() and done < int(number) <= steps:
                 raise FileExistsError(f"{path} is not a checkpoint of this run. Move it, or choose another output_dir.")
-        if self.model.exists() and not (done == steps == steps_of(self.model) or self._may_replace_model(done)):
+        is_finished = done == steps == steps_of(self.model)
+        if self.model.exists() and not (is_finished or self._may_replace_model(done)):
             raise FileExistsError(
                 f"Training would replace {self.model}, which no checkpoint there can make again. "
                 "Move it, or choose another output_dir."
@@ -67,13 +73,14 @@ class RunFolder:
 
     def check_data(self, checksums: Mapping[str, int]) -> None:
         """Raise if the run has trained on other data."""
-        if (before := last_checksums(self.recipe.output_dir)) and before != checksums:
+        before = last_checksums(self.recipe.output_dir)
+        if before and before != checksums:
             raise ValueError(
                 f"{self.path} holds a run with other data ({', '.join(differing_keys(before, checksums))}). "
                 "Restore the data to resume it, or choose another output_dir."
             )
 
-    def claim(self) -> None:
+    def prepare(self) -> None:
         """Write the record, unless the user has made it their own."""
         self.path.mkdir(parents=True, exist_ok=True)
         if not self.record.exists() or is_record(self.record):
@@ -92,11 +99,8 @@ class RunFolder:
             write(partial)
             (partial / CHECKSUMS).write_text(json.dumps(checksums, indent=2), encoding="utf-8")
             (partial / "model" / SUMMARY).write_text(json.dumps({"steps": step} | summary, indent=2), encoding="utf-8")
-        for old in map(self.checkpoint, checkpoint_steps(self.path)[: -self.recipe.keep_checkpoints]):
-            others = _contents(old) - _contents(self.checkpoint(step))
-            if all(any(map(path.match, _OPTIONAL)) for path in others):
-                with tempfile.TemporaryDirectory(prefix=PARTIAL_PREFIX, dir=self.path) as scratch:
-                    old.rename(Path(scratch) / old.name)
+        for old in checkpoint_steps(self.path)[: -self.recipe.keep_checkpoints]:
+            self._drop(self.checkpoint(old), newest=self.checkpoint(step))
 
     def finish(self) -> None:
         """Copy the last checkpoint's model to `model/`."""
@@ -111,6 +115,13 @@ class RunFolder:
                 with atomic_file(self.model / file.name, overwrite=True) as partial:
                     shutil.copyfile(file, partial)
 
+    def _drop(self, old: Path, newest: Path) -> None:
+        """Remove a checkpoint in one move, unless the user has put something into it."""
+        extra = _contents(old) - _contents(newest)
+        if all(any(map(path.match, _OPTIONAL)) for path in extra):
+            with tempfile.TemporaryDirectory(prefix=PARTIAL_PREFIX, dir=self.path) as scratch:
+                old.rename(Path(scratch) / old.name)
+
     def _may_start_over(self) -> bool:
         """Whether the record is that of a run that stopped before its first checkpoint, and not a user's copy."""
         if not is_record(self.record):
@@ -119,15 +130,17 @@ class RunFolder:
 
     def _may_replace_model(self, done: int) -> bool:
         """Whether this run goes on from the checkpoint of `model/`, and the user has not changed that model."""
-        if not 0 < (steps := steps_of(self.model)) <= done:
+        steps = steps_of(self.model)
+        if not 0 < steps <= done:
             return False
         # Once that checkpoint has been dropped, the longer run has passed this test already.
         copies = [self.checkpoint(step) / "model" for step in (steps, done)]
-        return all(
-            any((copy / name).is_file() and filecmp.cmp(self.model / name, copy / name, False) for copy in copies)
-            for name in _contents(copies[0])
-            if (self.model / name).is_file()
-        )
+        names = [name for name in _contents(copies[0]) if (self.model / name).is_file()]
+        return all(any(_is_copy(copy / name, self.model / name) for copy in copies) for name in names)
+
+
+def _is_copy(file: Path, original: Path) -> bool:
+    return file.is_file() and filecmp.cmp(original, file, shallow=False)
 
 
 def _contents(folder: Path) -> set[Path]:

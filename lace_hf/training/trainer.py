@@ -2,14 +2,12 @@
 
 import functools
 import math
-import shutil
 import time
 import warnings
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -20,79 +18,16 @@ from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGr
 from accelerate.tracking import get_available_trackers
 from accelerate.utils import gather_object, send_to_device, set_seed
 from pytorch_optimizer import SOAP
-from safetensors.torch import load_file, save_file
 from tqdm.auto import tqdm
 
 from ..audio.samples import Samples
 from ..devices import PATIENCE
-from ..migrations import lost_weights
 from ..utils import check_names
 from .recipe import OptimizerRecipe, Recipe
 from .run_folder import LOGS, RunFolder
+from .state import TrainingState
 
 _OPTIMIZERS: dict[str, Any] = {"adam": torch.optim.AdamW, "soap": functools.partial(SOAP, precondition_frequency=20)}
-
-
-def build_optimizer(parameters: Iterable[torch.nn.Parameter], recipe: OptimizerRecipe) -> torch.optim.Optimizer:
-    """The optimizer that the recipe names."""
-    first, second = recipe.betas
-    check_names([recipe.name], _OPTIMIZERS, "optimizer")
-    return _OPTIMIZERS[recipe.name](parameters, recipe.learning_rate, (first, second), weight_decay=recipe.weight_decay)
-
-
-def learning_rate(recipe: OptimizerRecipe, step: int, steps: int) -> float:
-    """The learning rate of step `step`, counted from 0, in a run of `steps`."""
-    rate = recipe.learning_rate * recipe.decay**step
-    if recipe.cooldown:
-        rate *= min(1.0, (steps - step) / (recipe.cooldown * steps))
-    return max(rate, recipe.min_learning_rate) * min(1.0, (step + 1) / max(recipe.warmup_steps, 1))
-
-
-# The weights, optimizers and loss scale of a run, in the files of Accelerate's `save_state`.
-#
-# That method itself will not do. cuDNN makes an LSTM's weights views of one buffer, and it saves only one tensor of
-# each.
-
-_WEIGHTS = "model.safetensors"
-_SCALER = "scaler.pt"
-
-
-@dataclass(frozen=True)
-class TrainingState:
-    """All that a step changes. Every process holds the same, and there is no random state: each batch is seeded."""
-
-    task: torch.nn.Module
-    optimizers: list[torch.optim.Optimizer]
-    scaler: torch.amp.GradScaler | None
-
-    def save(self, folder: Path) -> None:
-        """Write it into an existing folder."""
-        for index, optimizer in enumerate(self.optimizers):
-            torch.save(optimizer.state_dict(), _optimizer_file(folder, index))
-        if self.scaler is not None:
-            torch.save(self.scaler.state_dict(), folder / _SCALER)
-        copies = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in self.task.state_dict().items()}
-        save_file(copies, folder / _WEIGHTS, {"format": "pt"})
-        # safetensors makes a file that only its owner may read.
-        shutil.copymode(_optimizer_file(folder, 0), folder / _WEIGHTS)
-
-    def load(self, folder: Path) -> None:
-        """Take up the state in a checkpoint, whatever device wrote it."""
-        weights = load_file(folder / _WEIGHTS)
-        if dropped := self.task.state_dict().keys() - weights.keys():
-            weights |= lost_weights(dropped, load_file(folder / "model" / _WEIGHTS))
-        self.task.load_state_dict(weights)
-        for index, optimizer in enumerate(self.optimizers):
-            optimizer.load_state_dict(torch.load(_optimizer_file(folder, index), "cpu", weights_only=True))
-        # The launcher may choose float16 for a run that began without it.
-        if self.scaler is not None and (folder / _SCALER).exists():
-            self.scaler.load_state_dict(torch.load(folder / _SCALER, weights_only=True))
-
-
-def _optimizer_file(folder: Path, index: int) -> Path:
-    return folder / (f"optimizer_{index}.bin" if index else "optimizer.bin")
-
-
 # Loss scaling in float16 overflows a few times in a row while it finds its range. More than this is divergence.
 _MAX_SKIPS_IN_A_ROW = 25
 
@@ -190,7 +125,7 @@ def run_steps(
         raise OSError("The model or the data changed on the Hub while the processes were starting. Start them again.")
     folder.check_data(task.checksums)
     if accelerator.is_main_process:
-        folder.claim()
+        folder.prepare()
     accelerator.init_trackers(LOGS)
     trainer = _Trainer(task, recipe, accelerator)
     if start:
@@ -219,19 +154,23 @@ def run_steps(
     return folder.model
 
 
-def _move_sizes_to_host(task: Task) -> None:
-    """transformers' EnCodec keeps strides and paddings in buffers. On a GPU, each convolution would wait for them."""
-    saved = task.state_dict().keys()
-    for name, buffer in list(task.named_buffers()):
-        if buffer.ndim == 0 and buffer.dtype == torch.int64 and name not in saved:
-            owner, _, attribute = name.rpartition(".")
-            setattr(task.get_submodule(owner), attribute, buffer.cpu())
+def learning_rate(recipe: OptimizerRecipe, step: int, steps: int) -> float:
+    """The learning rate of step `step`, counted from 0, in a run of `steps`."""
+    rate = recipe.learning_rate * recipe.decay**step
+    if recipe.cooldown:
+        rate *= min(1.0, (steps - step) / (recipe.cooldown * steps))
+    warmup = min(1.0, (step + 1) / max(recipe.warmup_steps, 1))
+    return max(rate, recipe.min_learning_rate) * warmup
 
 
 class _Trainer:
+    """The steps of one process, and what happens between them."""
+
     def __init__(self, task: Task, recipe: Recipe, accelerator: Accelerator) -> None:
-        self.task, self.recipe, self.accelerator = task, recipe, accelerator
-        optimizers = [build_optimizer(group, recipe.optimizer) for group in task.parameter_groups()]
+        self.task = task
+        self.recipe = recipe
+        self.accelerator = accelerator
+        optimizers = [_build_optimizer(group, recipe.optimizer) for group in task.parameter_groups()]
         with warnings.catch_warnings():
             # Accelerate cannot pass the argument that replaces this one in newer versions of torch.
             warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated", FutureWarning)
@@ -240,70 +179,28 @@ class _Trainer:
         # The step of Accelerate's wrapper also updates the loss scale, which must wait until all have stepped.
         self.state = TrainingState(task, [wrapper.optimizer for wrapper in prepared], accelerator.scaler)
         self.history: dict[str, list[float]] = defaultdict(list)
-        self.skips_in_a_row, self.loss_is_finite = 0, True
+        self.skips_in_a_row = 0
+        self.loss_is_finite = True
 
     def step(self, step: int, batches: Iterator[dict[str, Any]]) -> None:
         """Step every optimizer, or none if anything is not finite on any process."""
         scalars = self._backward(step, batches)
         norms = self._clip()
+        tensors = [value for _, value in scalars] + list(norms.values())
         # This is the only time in a step that the trainer waits for the device.
-        values = torch.stack([value.float() for value in [*(value for _, value in scalars), *norms.values()]]).tolist()
+        values = torch.stack([tensor.float() for tensor in tensors]).tolist()
         logged = [(name, value) for (name, _), value in zip(scalars, values, strict=False)]
         self.loss_is_finite = all(math.isfinite(value) for name, value in logged if name == "loss")
         # The gradients are already summed over the processes, so all of them decide alike.
         is_finite = all(map(math.isfinite, values[len(scalars) :]))
-        self._update(list(norms) if is_finite else [], learning_rate(self.recipe.optimizer, step, self.recipe.steps))
+        rate = learning_rate(self.recipe.optimizer, step, self.recipe.steps)
+        self._update(list(norms) if is_finite else [], rate)
         if is_finite:
             self.skips_in_a_row = 0
             for name, value in logged:
                 self.history[name].append(value)
         else:
             self._count_skip(step)
-
-    def _backward(self, step: int, batches: Iterator[dict[str, Any]]) -> list[tuple[str, torch.Tensor]]:
-        """Gather the gradients of one step, and return the scalars of each of its batches."""
-        accelerator, recipe = self.accelerator, self.recipe
-        scalars: list[tuple[str, torch.Tensor]] = []
-        for index in range(recipe.accumulation):
-            batch = send_to_device(next(batches), accelerator.device)
-            # Seeding each batch from its position in the run leaves no random state to restore on resuming.
-            seed = np.random.SeedSequence([recipe.seed, step, index, accelerator.process_index])
-            set_seed(int(seed.generate_state(1)[0]))
-            with nullcontext() if index == recipe.accumulation - 1 else accelerator.no_sync(self.model):
-                outputs = self.model(batch, step)
-                # A loss that is not finite must spoil its gradients, as only they tell the other processes.
-                one_or_nan = 1 + 0 * outputs["loss"].detach()
-                accelerator.backward(one_or_nan * outputs["loss"] / recipe.accumulation)
-            scalars += [(name, value.detach()) for name, value in outputs.items()]
-        return scalars
-
-    def _clip(self) -> dict[torch.optim.Optimizer, torch.Tensor]:
-        """Clip the gradients of each optimizer that has any, and return their norms from before."""
-        self.accelerator.unscale_gradients()
-        limit, norms = self.recipe.optimizer.max_grad_norm or torch.inf, {}
-        for optimizer in self.state.optimizers:
-            if learners := [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]:
-                norms[optimizer] = torch.nn.utils.clip_grad_norm_(learners, limit)
-        return norms
-
-    def _update(self, stepping: list[torch.optim.Optimizer], rate: float) -> None:
-        for optimizer in stepping:
-            for group in optimizer.param_groups:
-                group["lr"] = rate
-            optimizer.step()
-        self.task.zero_grad()
-        if self.state.scaler is not None:
-            self.state.scaler.update()
-        self.history["learning_rate"] = [rate]
-
-    def _count_skip(self, step: int) -> None:
-        self.skips_in_a_row += 1
-        tqdm.write(f"step {step + 1}: skipped, as its loss or gradients are not finite")
-        if self.skips_in_a_row >= _MAX_SKIPS_IN_A_ROW:
-            raise FloatingPointError(
-                f"The loss or its gradients were not finite for {self.skips_in_a_row} steps in a row. "
-                "Check the data, or lower the learning rate. The checkpoints are from before that."
-            )
 
     def log(self, step: int) -> dict[str, float]:
         means = {f"train/{name}": fmean(values) for name, values in self.history.items()}
@@ -324,8 +221,12 @@ class _Trainer:
             self.task.export(checkpoint / "model")
 
         if self.accelerator.is_main_process:
-            sources = {"dataset": self.task.dataset_id, "revisions": self.task.revisions}
-            folder.save(step, write, sources | {"processes": self.accelerator.num_processes}, self.task.checksums)
+            summary = {
+                "dataset": self.task.dataset_id,
+                "revisions": self.task.revisions,
+                "processes": self.accelerator.num_processes,
+            }
+            folder.save(step, write, summary, self.task.checksums)
 
     def validate(self, step: int) -> dict[str, float]:
         self.task.eval()
@@ -338,3 +239,67 @@ class _Trainer:
             for name, samples in audio.items():
                 writer.add_audio(name, samples.clip(-1, 1), step, sampling_rate)
         return metrics
+
+    def _backward(self, step: int, batches: Iterator[dict[str, Any]]) -> list[tuple[str, torch.Tensor]]:
+        """Gather the gradients of one step, and return the scalars of each of its batches."""
+        accelerator = self.accelerator
+        recipe = self.recipe
+        scalars: list[tuple[str, torch.Tensor]] = []
+        for index in range(recipe.accumulation):
+            batch = send_to_device(next(batches), accelerator.device)
+            # Seeding each batch from its position in the run leaves no random state to restore on resuming.
+            seed = np.random.SeedSequence([recipe.seed, step, index, accelerator.process_index])
+            set_seed(int(seed.generate_state(1)[0]))
+            is_last = index == recipe.accumulation - 1
+            with nullcontext() if is_last else accelerator.no_sync(self.model):
+                outputs = self.model(batch, step)
+                # A loss that is not finite must spoil its gradients, as only they tell the other processes.
+                one_or_nan = 1 + 0 * outputs["loss"].detach()
+                accelerator.backward(one_or_nan * outputs["loss"] / recipe.accumulation)
+            scalars += [(name, value.detach()) for name, value in outputs.items()]
+        return scalars
+
+    def _clip(self) -> dict[torch.optim.Optimizer, torch.Tensor]:
+        """Clip the gradients of each optimizer that has any, and return their norms from before."""
+        self.accelerator.unscale_gradients()
+        limit = self.recipe.optimizer.max_grad_norm or torch.inf
+        norms = {}
+        for optimizer in self.state.optimizers:
+            weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+            if with_gradients := [weight for weight in weights if weight.grad is not None]:
+                norms[optimizer] = torch.nn.utils.clip_grad_norm_(with_gradients, limit)
+        return norms
+
+    def _update(self, optimizers: list[torch.optim.Optimizer], rate: float) -> None:
+        for optimizer in optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = rate
+            optimizer.step()
+        self.task.zero_grad()
+        if self.state.scaler is not None:
+            self.state.scaler.update()
+        self.history["learning_rate"] = [rate]
+
+    def _count_skip(self, step: int) -> None:
+        self.skips_in_a_row += 1
+        tqdm.write(f"step {step + 1}: skipped, as its loss or gradients are not finite")
+        if self.skips_in_a_row >= _MAX_SKIPS_IN_A_ROW:
+            raise FloatingPointError(
+                f"The loss or its gradients were not finite for {self.skips_in_a_row} steps in a row. "
+                "Check the data, or lower the learning rate. The checkpoints are from before that."
+            )
+
+
+def _build_optimizer(parameters: Iterable[torch.nn.Parameter], recipe: OptimizerRecipe) -> torch.optim.Optimizer:
+    first, second = recipe.betas
+    check_names([recipe.name], _OPTIMIZERS, "optimizer")
+    return _OPTIMIZERS[recipe.name](parameters, recipe.learning_rate, (first, second), weight_decay=recipe.weight_decay)
+
+
+def _move_sizes_to_host(task: Task) -> None:
+    """transformers' EnCodec keeps strides and paddings in buffers. On a GPU, each convolution would wait for them."""
+    saved = task.state_dict().keys()
+    for name, buffer in list(task.named_buffers()):
+        if buffer.ndim == 0 and buffer.dtype == torch.int64 and name not in saved:
+            owner, _, attribute = name.rpartition(".")
+            setattr(task.get_submodule(owner), attribute, buffer.cpu())

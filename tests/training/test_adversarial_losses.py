@@ -3,12 +3,14 @@
 import pytest
 import torch
 
-from lace_hf.training.codec.adversary import DISCRIMINATORS, Adversary, AdversaryRecipe, load_published
+from lace_hf.training.codec.adversary import Adversary, AdversaryRecipe, load_published
+from lace_hf.training.codec.discriminators import DISCRIMINATORS
 from lace_hf.training.codec.losses import MelLoss, feature_matching, least_squares
 from tests.helpers.published import espnet_discriminator, espnet_module
 from tests.helpers.signals import speech
 
-AUDIO, DECODED = speech(2501)[None], speech(2501, 40_000)[None]
+AUDIO = speech(2501)[None]
+DECODED = speech(2501, 40_000)[None]
 
 
 def test_the_mel_loss_is_espnets():
@@ -19,9 +21,14 @@ def test_the_mel_loss_is_espnets():
 @pytest.mark.parametrize("name", DISCRIMINATORS)
 @torch.no_grad()
 def test_with_espnets_weights_a_discriminator_gives_espnets_losses(name):
-    theirs, ours, losses = espnet_discriminator(name), DISCRIMINATORS[name](1.0), espnet_module("gan_tts.hifigan.loss")
+    theirs = espnet_discriminator(name)
+    ours = DISCRIMINATORS[name](1.0)
+    losses = espnet_module("gan_tts.hifigan.loss")
     assert load_published(ours, theirs.state_dict())
-    real, fake, their_real, their_fake = ours(AUDIO), ours(DECODED), theirs(AUDIO[None]), theirs(DECODED[None])
+    real = ours(AUDIO)
+    fake = ours(DECODED)
+    their_real = theirs(AUDIO[None])
+    their_fake = theirs(DECODED[None])
     expected = [
         losses.GeneratorAdversarialLoss(False)(their_fake),
         *losses.DiscriminatorAdversarialLoss(False)(their_fake, their_real),
@@ -39,7 +46,8 @@ def test_weights_of_another_architecture_are_left_out_and_a_warm_up_follows():
 
 @pytest.mark.parametrize("name", DISCRIMINATORS)
 def test_each_term_reaches_its_own_side_only(name):
-    adversary, decoded = Adversary(AdversaryRecipe(name, 0.03, warmup_steps=2), 0, {}), DECODED.clone().requires_grad_()
+    adversary = Adversary(AdversaryRecipe(name, 0.03, warmup_steps=2), 0, {})
+    decoded = DECODED.clone().requires_grad_()
     assert set(adversary(decoded, AUDIO, step=1)) == {"discriminator_loss"}
     with torch.autocast("cpu", torch.bfloat16):
         terms = adversary(decoded, AUDIO, step=2)

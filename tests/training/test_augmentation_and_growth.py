@@ -22,8 +22,8 @@ from tests.helpers.tiny_models import tiny_codec
 CROPS = speech(8 * 4800).view(8, -1).numpy()
 
 
-def mixed(rate=24_000, **chances):
-    return sounds.mix_in_sounds(CROPS, sounds.SoundsRecipe(**chances), rate, np.random.default_rng(0))
+def mixed(rate=24_000, **probabilities):
+    return sounds.mix_in_sounds(CROPS, sounds.SoundsRecipe(**probabilities), rate, np.random.default_rng(0))
 
 
 @pytest.mark.parametrize("rate", [8000, 24_000])
@@ -82,13 +82,14 @@ def test_a_step_of_the_recipe_reaches_every_weight(openslr, tmp_path, request, p
     task(next(task.batches(0, 0, 1)), 0)["loss"].backward()
     assert task.codec.backbone.decoder[-1].weight.grad.abs().sum(1).all()
     assert all(weight.grad.isfinite().all() for weight in task.parameters())
-    # At such a price, every segment is as long as it can be.
+    # At such a rate penalty, every segment is as long as it can be.
     assert (outputs[0].durations.shape[1], bool((outputs[0].durations == 4).all())) == (2, bool(price_share))
 
 
 @pytest.mark.parametrize("kernel_size", [4, 5])
 def test_a_block_has_the_same_gradients_in_training_mode(kernel_size):
-    block, hidden = Block(6, 8, kernel_size), torch.randn(2, 9, 6, requires_grad=True)
+    block = Block(6, 8, kernel_size)
+    hidden = torch.randn(2, 9, 6, requires_grad=True)
     inputs = [hidden, *block.parameters()]
     by_hand, by_torch = (
         torch.autograd.grad(block.train(mode)(hidden).square().sum(), inputs) for mode in (True, False)

@@ -12,7 +12,7 @@ import soundfile
 from lace_hf import load_tts
 from lace_hf.data.speech import load_speech
 from lace_hf.data.token_sets import tokenize_corpus
-from lace_hf.training.record import speech_checksums
+from lace_hf.training.checksums import speech_checksums
 from tests.helpers.corpora import parquet_bytes, tar_bytes, write_files
 from tests.helpers.launching import from_scratch, small_codec_run, train_here
 from tests.helpers.tiny_models import SMALL_MODEL, tiny_codec, tiny_tts

@@ -7,7 +7,7 @@ from transformers import AutoModel
 import lace_hf
 from lace_hf import load_codec
 from lace_hf.quantization.paper import TABLE_1_ROWS
-from lace_hf.training.codec.adversary import DISCRIMINATORS
+from lace_hf.training.codec.discriminators import DISCRIMINATORS
 from lace_hf.training.codec.recipe import CodecRecipe
 from lace_hf.training.codec.task import CodecTask
 from lace_hf.training.recipe import read_recipe
@@ -49,7 +49,8 @@ def test_fine_tuning_lowers_the_loss(recipe, source, extra, small, tmp_path, cap
     assert tracked(run).Scalars("train/discriminator_loss")[0].step == 1
     assert tracked(run).Scalars("train/adversarial_loss")[0].step == 3
     assert "decoded/0" in tracked(run).Tags()["audio"]
-    before, after = load_codec(folder).state_dict(), AutoModel.from_pretrained(run / "model")
+    before = load_codec(folder).state_dict()
+    after = AutoModel.from_pretrained(run / "model")
     assert [name for name, tensor in after.state_dict().items() if torch.equal(tensor, before[name])] == []
     assert (after.config.threshold is None) == (after.config.segmenter == "dp")
     assert not any(str(tmp_path) in path.read_text() for path in (run / "model").glob("*.json"))
@@ -111,7 +112,8 @@ def test_one_option_makes_a_row_of_table_1(row, small, tmp_path):
 
 
 def changed_modules(before, folder):
-    old, new = before.backbone.state_dict(), lace_hf.load_codec(folder).backbone.state_dict()
+    old = before.backbone.state_dict()
+    new = lace_hf.load_codec(folder).backbone.state_dict()
     return {".".join(name.split(".")[:2]) for name in old if not old[name].equal(new[name])}
 
 

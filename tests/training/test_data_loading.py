@@ -1,4 +1,4 @@
-"""What the trainers read: parquet in place, a share of a stream, long recordings and fresh phonemes."""
+"""What the trainers read: parquet in place, a part of a stream, long recordings and fresh phonemes."""
 
 import io
 import itertools
@@ -74,17 +74,15 @@ class TestParquet:
 
     def test_a_read_serves_many_crops_and_every_clip_is_as_likely(self, tmp_path, monkeypatch):
         # The groups have 10, 10 and 2 clips.
-        speech, reads, read = (
-            load_speech(write_levels(tmp_path, 2, 22, 10), "levels"),
-            [],
-            pq.ParquetFile.read_row_group,
-        )
+        speech = load_speech(write_levels(tmp_path, 2, 22, 10), "levels")
+        reads = []
+        read = pq.ParquetFile.read_row_group
         monkeypatch.setattr(pq.ParquetFile, "read_row_group", lambda *a, **k: reads.append(a[1]) or read(*a, **k))
-        drawn = levels(speech, 512)
-        assert len(reads) <= drawn.size / 16
-        assert set(drawn.flat) == set(range(44))
-        assert np.mean(drawn % 22 >= 20) == pytest.approx(2 / 22, abs=0.06)
-        np.testing.assert_array_equal(levels(speech, 10, first=59, workers=2), drawn[59:69])
+        sampled = levels(speech, 512)
+        assert len(reads) <= sampled.size / 16
+        assert set(sampled.flat) == set(range(44))
+        assert np.mean(sampled % 22 >= 20) == pytest.approx(2 / 22, abs=0.06)
+        np.testing.assert_array_equal(levels(speech, 10, first=59, workers=2), sampled[59:69])
 
     def test_a_voice_is_tuned_on_it(self, parquet, tmp_path):
         tiny_tts(**SMALL_MODEL | {"track_phonemes": False}).save_pretrained(tmp_path / "base")
@@ -97,11 +95,11 @@ class TestParquet:
 @pytest.mark.parametrize(("files", "world_size"), [(3, 2), (5, 3), (4, 2), (2, 3)])
 def test_each_process_streams_its_own_files(files, world_size, tmp_path):
     speech = load_speech(write_levels(tmp_path, files, 4), "levels", streaming=True)
-    drawn = [levels(speech, 3, rank=rank, world_size=world_size) for rank in range(world_size)]
-    readers = Counter(file for each in drawn for file in set(each.flat[:] // 4))
+    sampled = [levels(speech, 3, rank=rank, world_size=world_size) for rank in range(world_size)]
+    readers = Counter(file for each in sampled for file in set(each.flat[:] // 4))
     assert readers.total() == max(files, world_size)
-    assert set(np.concatenate(drawn).flat) == set(range(4 * files))
-    assert len({each.tobytes() for each in drawn}) == world_size
+    assert set(np.concatenate(sampled).flat) == set(range(4 * files))
+    assert len({each.tobytes() for each in sampled}) == world_size
 
 
 def test_only_the_main_process_streams_validation_clips(parquet, monkeypatch):

@@ -35,7 +35,9 @@ def test_a_step_makes_one_all_reduce_and_one_round_trip_per_layer(
     settings = [*small_codec_run(openslr, tmp_path), *from_scratch(backbone), "steps=3", "log_with=null"]
     settings += [f"config.segmenter={segmenter}", f"config.num_codebooks={layers}", "draw.rates=[0.3,0.6]"]
     recipe = read_recipe(CodecRecipe, CONFIGS / "lace-encodec.yaml", [*settings, "discriminator.warmup_steps=0"])
-    gpu, all_reduces, stack = SimpleNamespace(), [], ExitStack()
+    gpu = SimpleNamespace()
+    all_reduces = []
+    stack = ExitStack()
 
     class Counted(CodecTask):
         def parameter_groups(self):

@@ -48,7 +48,7 @@ def test_tokenize_gives_the_rows_of_one_unbroken_process(corpus, tmp_path):
 def test_training_resumes_into_the_unbroken_run_and_the_machines_stay_identical(openslr, tmp_path):
     run = tmp_path / "run"
     arguments = [CONFIGS / "lace-encodec.yaml", *small_codec_run(openslr, run), *from_scratch("seanet")]
-    # Fresh codebooks are dead, so codes are revived throughout, while each process draws a depth of its own.
+    # Fresh codebooks are dead, so codes are revived throughout, while each process samples a depth of its own.
     arguments += ["accumulation=2", "draw.depths=[1,2,4]", "save_every=4"]
     lose_a_machine(["training/train_codec.py", *arguments], (run / "checkpoint-8").exists)
 

@@ -51,7 +51,8 @@ def test_a_run_of_the_last_release_ends_where_that_release_ended(name, written_o
         assert len(kept) < len(start)
         save_file(kept, stored / name / "checkpoint-2/model.safetensors")
     train_here(*COMMANDS[name])
-    found, expected = weights(stored / name, 5), load_file(STORED / f"{name}-finished.safetensors")
+    found = weights(stored / name, 5)
+    expected = load_file(STORED / f"{name}-finished.safetensors")
     assert found.keys() == expected.keys()
     missed, moved = ((learned(each) - learned(expected)).norm() for each in (found, start))
     assert missed < 0.02 * moved
@@ -98,7 +99,8 @@ def test_a_key_that_the_record_lacks_had_its_default(stored):
 @pytest.fixture
 def tiny_run(request, corpus, openslr, tmp_path):
     """A recipe with overrides, for a tiny model in tmp_path/run. All but lace-mini's have LSTMs."""
-    name, run = request.param, tmp_path / "run"
+    name = request.param
+    run = tmp_path / "run"
     if "tts" not in name:
         backbone = "spectral" if "mini" in name else "seanet"
         return [CONFIGS / f"{name}.yaml", *small_codec_run(openslr, run), *from_scratch(backbone)]
@@ -162,7 +164,8 @@ def test_float16_finds_its_loss_scale_and_resumes_with_it(tiny_run, tmp_path, mo
 def test_on_cuda_a_killed_run_resumes(tiny_run, precision, tmp_path):
     if precision == "bf16" and not torch.cuda.is_bf16_supported():
         pytest.skip("needs a CUDA device that has bfloat16")
-    run, script = tmp_path / "run", "tts" if tiny_run[0].stem == "tts" else "codec"
+    run = tmp_path / "run"
+    script = "tts" if tiny_run[0].stem == "tts" else "codec"
     # Float16 may skip up to 25 steps while it finds its scale.
     command = [f"training/train_{script}.py", *tiny_run, f"mixed_precision={precision}", "save_every=30"]
     with launched(*command, on_gpu=True) as (machine,):

@@ -28,7 +28,8 @@ def test_no_sentence_is_in_two_splits():
 
 
 def test_the_folder_loads_resumes_and_is_not_taken_over(tmp_path):
-    clips, said = plan_clips(LINES, ["one"], None, held_out=2), []
+    clips = plan_clips(LINES, ["one"], None, held_out=2)
+    said = []
     readers = {"one": lambda text: said.append(text) or (np.zeros(100), 22_050)}
     write_clips(clips, tmp_path, readers)
     (tmp_path / clips[5].file_name).unlink()

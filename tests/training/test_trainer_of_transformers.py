@@ -37,7 +37,8 @@ def test_it_trains_evaluates_predicts_and_resumes(options, rows, tmp_path):
         collator = lace_hf.LaceTTSCollator(model, rows)
         return trainer_for(model, collator, rows, tmp_path / folder, gradient_checkpointing=True)
 
-    before, whole = new("before").evaluate()["eval_loss"], new("whole")
+    before = new("before").evaluate()["eval_loss"]
+    whole = new("whole")
     whole.train()
     assert whole.evaluate()["eval_loss"] < 0.9 * before
     predicted = whole.predict(rows)
@@ -52,7 +53,8 @@ def test_it_trains_evaluates_predicts_and_resumes(options, rows, tmp_path):
 
 
 def test_the_bundled_voice_is_aligned_without_a_training_set_and_learns(tmp_path):
-    model, texts = lace_hf.load_tts("lace-mini-tts"), ["Please call me back tomorrow.", "It rains."]
+    model = lace_hf.load_tts("lace-mini-tts")
+    texts = ["Please call me back tomorrow.", "It rains."]
     said = model.generate(**model.config.processor()(texts), seed=1)
     rows = [
         {"text": text, "audio_codes": codes[:, durations[0] > 0], "durations": durations[:, durations[0] > 0]}

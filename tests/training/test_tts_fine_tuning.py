@@ -42,7 +42,8 @@ def test_the_recipe_goes_from_clips_to_a_voice_that_speaks(arguments, tmp_path):
     for name in ("code_loss", "decoder_loss"):
         first, *_, last = curve(tmp_path / "run", f"train/{name}")
         assert last < 0.8 * first
-    base, tuned = lace_hf.load_tts(tmp_path / "base"), lace_hf.load_tts(tmp_path / "run/model")
+    base = lace_hf.load_tts(tmp_path / "base")
+    tuned = lace_hf.load_tts(tmp_path / "run/model")
     in_codec = {name for name in changed(base, tuned) if name.startswith("codec.")}
     assert in_codec
     assert not any(name.startswith(("tracker.", "decoder.embed_in.")) for name in changed(base, tuned))
@@ -98,7 +99,8 @@ def test_a_model_of_the_last_release_speaks_and_fine_tunes(arguments, tmp_path):
 
 
 def test_a_decoder_is_tuned_alone_and_stored_with_only_the_codebooks_in_use(corpus, mini, tmp_path):
-    codec, sizes = lace_hf.load_codec("lace-mini"), {"hidden_size": 16, "num_hidden_layers": 1, "intermediate_size": 16}
+    codec = lace_hf.load_codec("lace-mini")
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "intermediate_size": 16}
     codec.config = codec.config.changed(num_quantizers=3, compression_rate=0.7, anchor_layer=2)
     base = lace_hf.LaceTTSForCausalLM.from_codec(codec, num_attention_heads=2, **sizes)
     base.save_pretrained(tmp_path / "base")
@@ -134,7 +136,8 @@ def test_what_does_not_fit_the_saved_model_is_refused(arguments, corpus, tmp_pat
 
 
 def test_the_benchmark_holds_out_every_clip_that_it_does_not_train_on(corpus, tmp_path, monkeypatch):
-    benchmark, clips = runpy.run_module("benchmarks.own_voice"), list(load_speech(str(corpus / "audio")))
+    benchmark = runpy.run_module("benchmarks.own_voice")
+    clips = list(load_speech(str(corpus / "audio")))
     with pytest.raises(ValueError, match="needs over 300 s"):
         benchmark["split"](clips)
     monkeypatch.setitem(benchmark, "TRAINING_SECONDS", 0.8)

@@ -15,7 +15,7 @@ from lace_hf.codec.fingerprint import weights_digest
 from lace_hf.data.token_sets import read_tokens
 from lace_hf.training.recipe import read_recipe
 from lace_hf.training.trainer import learning_rate
-from lace_hf.training.tts.aligner import Aligner, CodeCounts, LatentMeans, Utterance
+from lace_hf.training.tts.hmm import HMM, CodeCounts, LatentMeans, Utterance
 from lace_hf.training.tts.recipe import TTSRecipe
 from lace_hf.training.tts.task import TTSTask
 from tests.helpers.corpora import TEXTS, tokenize
@@ -40,7 +40,8 @@ def test_a_tiny_model_learns_to_give_back_its_sentences_from_the_text_alone(corp
     assert not any(str(corpus) in path.read_text() for path in (tmp_path / "run/model").glob("*.json"))
     assert curve(tmp_path / "run", "validation/loss")[-1] < 0.1
     assert "spoken" in tracked(tmp_path / "run").Tags()["audio"]
-    model, rows = lace_hf.load_tts(tmp_path / "run/model"), read_tokens(corpus / "tokens")[0]
+    model = lace_hf.load_tts(tmp_path / "run/model")
+    rows = read_tokens(corpus / "tokens")[0]
     output = model.generate(**model.config.processor()(TEXTS), do_sample=False)
     assert output.stop_reasons == ["end"] * 4
     for index, row in enumerate(rows.select(range(4))):
@@ -60,7 +61,8 @@ def test_any_aligned_token_set_trains_a_model_that_keeps_its_options(corpus, tmp
     run(f"tokenize {corpus}/audio {folder}/tokens --model {folder}/codec {control} {more}".split())
     train_here("tts.yaml", *settings(folder, folder, "steps=1", "data.validation_clips=1", "log_with=null"))
     (row, *_), record = read_tokens(folder / "tokens")
-    codec, audio = lace_hf.load_tts(folder / "run/model").codec, read_mono(corpus / "audio/0.wav", 24_000)
+    codec = lace_hf.load_tts(folder / "run/model").codec
+    audio = read_mono(corpus / "audio/0.wav", 24_000)
     for options in ({}, record["options"]):
         tokens = lace_hf.union_align(codec.encode(torch.from_numpy(audio)[None, None], **options))
         assert tokens.audio_codes[0].tolist() == row["audio_codes"]
@@ -83,7 +85,8 @@ def test_batches_go_by_length_and_take_a_reference_from_another_utterance_of_the
             if np.array_equal(row[:, at : at + width], codes)
         ]
 
-    starts, seen = set(), []
+    starts = set()
+    seen = []
     for batch in map(utterances.__getitem__, range(12)):
         for item in range(2):
             ((own, _),) = states(batch["audio_codes"][item], batch["durations"][item])
@@ -182,7 +185,9 @@ def test_only_the_default_speaker_goes_without_a_reference(corpus, tmp_path):
 @pytest.mark.parametrize("by", ["codes", "latents"])
 def test_the_aligner_finds_the_true_states_from_the_tokens_alone(by):
     """Each of 12 symbols has 3 codes or a point of its own, under much noise. Symbol 1 takes no time."""
-    rng, utterances, truths = np.random.default_rng(0), [], []
+    rng = np.random.default_rng(0)
+    utterances = []
+    truths = []
     points = rng.normal(size=(13, 8))
     for _ in range(150):
         states = np.pad(rng.permutation(np.arange(1, 13))[: rng.integers(5, 12)], 1)
@@ -194,16 +199,17 @@ def test_the_aligner_finds_the_true_states_from_the_tokens_alone(by):
         latents = points[symbols] + rng.normal(size=(len(symbols), 8)) * [9, *[0.4] * 7]
         utterances.append(Utterance(states, codes if by == "codes" else latents))
     emissions = CodeCounts(np.full((2, 39, 13), 1 / 39)) if by == "codes" else LatentMeans(np.zeros((13, 8)), np.eye(8))
-    aligner = Aligner.flat(emissions, is_phone=np.arange(13) > 1).fit(utterances, iterations=20)
-    moves = list(map(aligner.transitions, utterances))
-    assert [each.sum() for each in moves] == [len(each.states) for each in utterances]
-    assert (np.concatenate([each.cumsum() - each for each in moves]) == np.concatenate(truths)).mean() > 0.95
-    assert aligner.transitions(Utterance(np.full(52, 2), utterances[0].features[:3])).tolist() == [4, 4, 4]
+    hmm = HMM.flat(emissions, is_phone=np.arange(13) > 1).fit(utterances, iterations=20)
+    transitions = list(map(hmm.transitions, utterances))
+    assert [each.sum() for each in transitions] == [len(each.states) for each in utterances]
+    assert (np.concatenate([each.cumsum() - each for each in transitions]) == np.concatenate(truths)).mean() > 0.95
+    assert hmm.transitions(Utterance(np.full(52, 2), utterances[0].features[:3])).tolist() == [4, 4, 4]
 
 
 def test_a_stress_mark_never_takes_the_place_of_its_vowel():
     """Symbol 1 is a mark before each 2, so that either could have the vowel's sound while the other is skipped."""
-    rng, utterances = np.random.default_rng(0), []
+    rng = np.random.default_rng(0)
+    utterances = []
     points = rng.normal(size=(8, 8))
     for _ in range(100):
         states = np.pad(np.insert(rng.permutation(np.arange(3, 8)), 2, [1, 2]), 1)
@@ -213,8 +219,8 @@ def test_a_stress_mark_never_takes_the_place_of_its_vowel():
     swapped = LatentMeans(points[[0, 2, 1, 3, 4, 5, 6, 7]], np.eye(8))
 
     def share_with_vowel(is_phone):
-        aligner = Aligner.flat(swapped, is_phone).fit(utterances, iterations=10)
-        paths = [moves.cumsum() - moves for moves in map(aligner.transitions, utterances)]
+        hmm = HMM.flat(swapped, is_phone).fit(utterances, iterations=10)
+        paths = [transitions.cumsum() - transitions for transitions in map(hmm.transitions, utterances)]
         return np.mean([2 in each.states[path] for each, path in zip(utterances, paths, strict=True)])
 
     assert share_with_vowel(np.zeros(8, bool)) < 0.5

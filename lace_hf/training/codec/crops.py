@@ -97,14 +97,19 @@ class _Cropper:
 
     def batch(self, rows: list[Row], spares: Iterator[Row], rng: np.random.Generator) -> torch.Tensor:
         """`(batch, 1, samples)`: a crop of each row, or of the next of `spares` where a row cannot be read."""
-        crops = np.stack([self._vary(self._first_readable(itertools.chain([row], spares), rng), rng) for row in rows])
+        varied = []
+        for row in rows:
+            crop = self._first_readable(itertools.chain([row], spares), rng)
+            varied.append(self._vary(crop, rng))
+        crops = np.stack(varied)
         if self.recipe.sounds != SoundsRecipe():
             crops = mix_in_sounds(crops, self.recipe.sounds, self.sampling_rate, rng)
         return torch.from_numpy(crops)[:, None]
 
     def _first_readable(self, rows: Iterator[Row], rng: np.random.Generator) -> Samples:
         for row in itertools.islice(rows, _MAX_TRIES):
-            if not isinstance(crop := try_read(row, self._cut, rng), SkippedClip):
+            crop = try_read(row, self._cut, rng)
+            if not isinstance(crop, SkippedClip):
                 return crop
             warn_skipped(crop.id, crop.detail)
         raise ValueError("Next to none of the clips can be read. The warnings above say why.")
@@ -129,17 +134,23 @@ def _uniform(rng: np.random.Generator, bounds: list[float]) -> float:
 
 class _SampledBatches:
     def __init__(self, speech: datasets.Dataset, cropper: _Cropper, seed: list[int]) -> None:
-        self.speech, self.cropper, self.seed = speech, cropper, seed
+        self.speech = speech
+        self.cropper = cropper
+        self.seed = seed
         columns = speech.with_format("arrow")
         weights = columns["weight"].to_numpy() if "weight" in speech.column_names else np.ones(len(speech))
         _, speakers = np.unique(columns["speaker_id"].to_numpy().astype(str), return_inverse=True)
         weights = weights * np.bincount(speakers, weights)[speakers] ** -cropper.recipe.speaker_balance
-        self.probabilities, self.groups = weights / weights.sum(), row_groups(speech)
+        self.probabilities = weights / weights.sum()
+        self.groups = row_groups(speech)
         self.read_ahead: dict[int, tuple[int, list[Row]]] = {}
 
     def __getitem__(self, number: int) -> torch.Tensor:
         rng = np.random.default_rng([*self.seed, number])
-        rows = [self.speech[int(n)] for n in self._picks(rng)] if self.groups is None else self._from_groups(number)
+        if self.groups is None:
+            rows = [self.speech[int(pick)] for pick in self._picks(rng)]
+        else:
+            rows = self._from_groups(number)
         spares = (self.speech[int(self._picks(rng)[0])] for _ in itertools.count())
         return self.cropper.batch(rows, spares, rng)
 
@@ -152,7 +163,8 @@ class _SampledBatches:
         read, offset = divmod(turn, _BATCHES_PER_READ)
         if lane not in self.read_ahead or self.read_ahead[lane][0] != read:
             rng = np.random.default_rng([*self.seed, read, 1 + lane])
-            self.read_ahead[lane] = read, [row for pick in self._picks(rng) for row in self._neighbours(pick, rng)]
+            rows = [row for pick in self._picks(rng) for row in self._neighbours(pick, rng)]
+            self.read_ahead[lane] = (read, rows)
         return self.read_ahead[lane][1][offset::_BATCHES_PER_READ]
 
     def _neighbours(self, pick: int, rng: np.random.Generator) -> list[Row]:
@@ -160,7 +172,8 @@ class _SampledBatches:
         members = np.flatnonzero(self.groups == self.groups[pick])
         weights = self.probabilities[members]
         picks = rng.choice(members, _BATCHES_PER_READ, p=weights / weights.sum())
-        return [row | {"audio": dict(row["audio"])} for row in map(self.speech.__getitem__, picks.tolist())]
+        rows = (self.speech[index] for index in picks.tolist())
+        return [row | {"audio": dict(row["audio"])} for row in rows]
 
 
 @dataclass
@@ -185,7 +198,8 @@ class _StreamedBatches(IterableDataset[torch.Tensor]):
         for epoch in itertools.count():
             rows = iter(own.shuffle(generator=np.random.default_rng([*self.seed, epoch, self.rank])))
             # With fewer files than workers, some workers get nothing. They must stop, not spin.
-            if (first := next(rows, None)) is None:
+            first = next(rows, None)
+            if first is None:
                 return
             yield first
             yield from rows

@@ -70,6 +70,8 @@ class Teacher:
 
     def __init__(self, codec: LaceCodecModel) -> None:
         self.codec = copy.deepcopy(codec).requires_grad_(False).eval()
+        depths = range(1, codec.config.num_codebooks + 1)
+        self.plain_rvq = {depth: codec.config.options(compression_rate=1, num_quantizers=depth) for depth in depths}
 
     def loss(self, features: torch.Tensor, latents: torch.Tensor, depths: np.ndarray) -> torch.Tensor:
         """The squared error of a student's `decoder_features`, as a fraction of the teacher's on plain RVQ.
@@ -80,7 +82,7 @@ class Teacher:
         """
         with torch.no_grad():
             codec = self.codec.to(latents.device)
-            options = codec.config.options(compression_rate=1, num_quantizers=int(depths.max()))
+            options = self.plain_rvq[int(depths.max())]
             layers = codec.quantizer.encode(latents.flatten(0, 1), options, np.full(len(latents), latents.shape[1]))
             codes = torch.stack([layer.codes for layer in layers]).unflatten(1, latents.shape[:2])
             with torch.autocast(latents.device.type, enabled=False):

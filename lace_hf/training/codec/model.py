@@ -24,35 +24,19 @@ def build_codec(recipe: CodecRecipe, revisions: Revisions) -> LaceCodecModel:
     start = recipe.model or recipe.grow_from
     codec = None if start is None else revisions.codec(start)
     before = LaceCodecConfig() if codec is None else codec.config
-    changes = dict(recipe.config)
-    if recipe.table_row is not None:
-        every_layer = {"num_quantizers": changes.get("num_codebooks", before.num_codebooks)}
-        row = TABLE_1_ROWS[recipe.table_row] | every_layer
-        changes = {name: row[name] for name in row.keys() - replaced_by(changes)} | changes
-    recorded = _recorded_options(recipe)
-    config = before.changed(**{name: value for name, value in changes.items() if name not in recorded})
-    vars(config).update(recorded)
+    config = _changed_config(before, recipe)
     if codec is None:
         return LaceCodecModel(config)
     config.base_model = codec.origin.partition("@")[0] or config.base_model
     if recipe.grow_from is not None:
         config.token_fingerprints = None
-        grow(codec, larger := LaceCodecModel(config))
+        larger = LaceCodecModel(config)
+        grow(codec, larger)
         return larger
     if any(getattr(config, name) != getattr(before, name) for name in ("geometry", "backbone_type", "backbone_config")):
         raise ValueError("config changes the architecture of model. To train from scratch, set model=null.")
     codec.config = config
     return codec
-
-
-def _recorded_options(recipe: CodecRecipe) -> Fields:
-    """Those of the last checkpoint, as an earlier release may have meant other options by the same recipe."""
-    if (last := last_model(recipe.output_dir)) is None:
-        return {}
-    config = LaceCodecConfig.from_pretrained(last)
-    # Such a row's threshold was calibrated for the saved model, and is not what the run trains with.
-    is_calibrated = recipe.table_row and config.segmenter in SIMILARITY_SEGMENTERS
-    return {} if is_calibrated else {name: getattr(config, name) for name in (*OPTION_NAMES, *VBR_FIELDS)}
 
 
 def freeze(codec: LaceCodecModel, names: list[str]) -> None:
@@ -71,16 +55,16 @@ def freeze(codec: LaceCodecModel, names: list[str]) -> None:
 
 def build_adversary(recipe: CodecRecipe, revisions: Revisions) -> Adversary:
     """The discriminator, with the weights of an ESPnet checkpoint where the recipe starts from one."""
-    name = recipe.model
-    source = None if name is None or name in BUNDLED_CODECS else Source.named(revisions.get(name, name))
-    is_espnet = source is not None and not source.has("config.json")
-    adversary = Adversary(
-        recipe.discriminator, recipe.seed, read_part(source, "discriminator") if source and is_espnet else {}
-    )
-    state = (
-        f"from {recipe.model}" if adversary.is_pretrained else f"new, and warms up for {adversary.warmup_steps} steps"
-    )
-    print(f"The discriminator is {state}.")
+    published = {}
+    if recipe.model is not None and recipe.model not in BUNDLED_CODECS:
+        source = Source.named(revisions.get(recipe.model, recipe.model))
+        if not source.has("config.json"):
+            published = read_part(source, "discriminator")
+    adversary = Adversary(recipe.discriminator, recipe.seed, published)
+    if adversary.is_pretrained:
+        print(f"The discriminator is from {recipe.model}.")
+    else:
+        print(f"The discriminator is new, and warms up for {adversary.warmup_steps} steps.")
     return adversary
 
 
@@ -90,7 +74,8 @@ def grow(smaller: LaceCodecModel, larger: LaceCodecModel) -> None:
 
     Fresh blocks are the identity. The old channels take nothing from the new ones, and new outputs start at zero.
     """
-    old, new = smaller.backbone, larger.backbone
+    old = smaller.backbone
+    new = larger.backbone
     if not (isinstance(old, SpectralBackbone) and isinstance(new, SpectralBackbone)):
         raise ValueError("grow_from needs spectral backbones.")
     if smaller.config.geometry != larger.config.geometry or old.stft != new.stft:
@@ -103,6 +88,31 @@ def grow(smaller: LaceCodecModel, larger: LaceCodecModel) -> None:
             parameter.zero_()
         for layers in [*zip(source[:-1], target, strict=False), (source[-1], target[-1])]:
             _copy_corners(*layers)
+
+
+def _changed_config(before: LaceCodecConfig, recipe: CodecRecipe) -> LaceCodecConfig:
+    """`before` under the recipe's table row, then under its `config`, and then under the run's recorded options."""
+    changes = dict(recipe.config)
+    if recipe.table_row is not None:
+        every_layer = {"num_quantizers": changes.get("num_codebooks", before.num_codebooks)}
+        row = TABLE_1_ROWS[recipe.table_row] | every_layer
+        changes = {name: row[name] for name in row.keys() - replaced_by(changes)} | changes
+    recorded = _recorded_options(recipe)
+    config = before.changed(**{name: value for name, value in changes.items() if name not in recorded})
+    vars(config).update(recorded)
+    return config
+
+
+def _recorded_options(recipe: CodecRecipe) -> Fields:
+    """Those of the last checkpoint, as an earlier release may have meant other options by the same recipe."""
+    last = last_model(recipe.output_dir)
+    if last is None:
+        return {}
+    config = LaceCodecConfig.from_pretrained(last)
+    # Such a row's threshold was calibrated for the saved model, and is not what the run trains with.
+    if recipe.table_row and config.segmenter in SIMILARITY_SEGMENTERS:
+        return {}
+    return {name: getattr(config, name) for name in (*OPTION_NAMES, *VBR_FIELDS)}
 
 
 def _copy_corners(source: nn.Module, target: nn.Module) -> None:

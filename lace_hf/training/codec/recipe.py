@@ -14,7 +14,7 @@ MEL_TERMS = ("mel_loss", "unquantized_mel_loss")
 
 
 @dataclass
-class DrawRecipe:
+class SamplingRecipe:
     """What is sampled in each step: the compression, and the depth for quantizer dropout.
 
     Attributes:
@@ -66,7 +66,7 @@ class CodecRecipe(Recipe):
     table_row: str | None = None
     config: dict[str, Any] = field(default_factory=dict)
     data: CropRecipe = field(default_factory=CropRecipe)
-    draw: DrawRecipe = field(default_factory=DrawRecipe)
+    draw: SamplingRecipe = field(default_factory=SamplingRecipe)
     discriminator: AdversaryRecipe = field(default_factory=AdversaryRecipe)
     freeze: list[str] = field(default_factory=list)
     losses: dict[str, float] = field(default_factory=dict)
@@ -83,7 +83,8 @@ class CodecRecipe(Recipe):
             check_names([self.table_row], TABLE_1_ROWS, "table_row")
         if not any(self.losses.get(name) for name in (*MODEL_TERMS, *MEL_TERMS, "teacher_loss")):
             raise ValueError("The recipe needs losses, such as reconstruction_loss: 1.")
-        if self.discriminator.name is not None and not any(map(self.losses.get, GENERATOR_TERMS)):
+        adversarial = [name for name in GENERATOR_TERMS if self.losses.get(name)]
+        if self.discriminator.name is not None and not adversarial:
             raise ValueError("The codec would not learn from its discriminator. Set losses.adversarial_loss too.")
-        if self.discriminator.name is None and (needy := [name for name in GENERATOR_TERMS if self.losses.get(name)]):
-            raise ValueError(f"losses.{needy[0]} needs a discriminator.name.")
+        if self.discriminator.name is None and adversarial:
+            raise ValueError(f"losses.{adversarial[0]} needs a discriminator.name.")

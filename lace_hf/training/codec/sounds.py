@@ -12,7 +12,8 @@ from ...audio.samples import Samples
 Synthesizer = Callable[[np.random.Generator, int, int], Samples]
 """Takes a generator, a length in samples and a sampling rate."""
 
-KEYPAD_ROWS, KEYPAD_COLUMNS = (697, 770, 852, 941), (1209, 1336, 1477, 1633)
+KEYPAD_ROWS = (697, 770, 852, 941)
+KEYPAD_COLUMNS = (1209, 1336, 1477, 1633)
 _LOWEST_HZ = 60.0
 
 
@@ -40,7 +41,8 @@ class SoundsRecipe:
 
 def mix_in_sounds(crops: Samples, recipe: SoundsRecipe, rate: int, rng: np.random.Generator) -> Samples:
     """`(batch, samples)` crops of speech, each changed with the recipe's probabilities."""
-    mixed, length = crops.copy(), crops.shape[1]
+    mixed = crops.copy()
+    length = crops.shape[1]
     for index, crop in enumerate(mixed):
         if rng.random() < recipe.replace:
             crop[:] = _at_level(_any_sound(rng, length, rate, _ALONE), 1.0, rng.uniform(-55, -3))
@@ -64,8 +66,10 @@ def tone(rng: np.random.Generator, length: int, rate: int) -> Samples:
 
 def keypad(rng: np.random.Generator, length: int, rate: int) -> Samples:
     """A telephone key's two sines, or any other two."""
-    is_key = rng.random() < 0.5
-    hertz = [rng.choice(KEYPAD_ROWS), rng.choice(KEYPAD_COLUMNS)] if is_key else [_pitch(rng, rate), _pitch(rng, rate)]
+    if rng.random() < 0.5:
+        hertz = [rng.choice(KEYPAD_ROWS), rng.choice(KEYPAD_COLUMNS)]
+    else:
+        hertz = [_pitch(rng, rate), _pitch(rng, rate)]
     return _sines(rng, length, rate, np.array(hertz), rng.uniform(0.6, 1, 2))
 
 
@@ -91,8 +95,12 @@ def noise(rng: np.random.Generator, length: int, rate: int) -> Samples:
     octaves = np.log2(np.fft.rfftfreq(length, 1 / rate).clip(min=40))
     decibels = rng.uniform(-7, 2) * octaves
     if rng.random() < 0.4:
-        decibels += rng.uniform(0, 40) * np.exp(-(((octaves - np.log2(_pitch(rng, rate))) / rng.uniform(0.2, 2)) ** 2))
-    return np.fft.irfft(np.fft.rfft(rng.standard_normal(length)) * 10 ** (decibels / 20), length).astype(np.float32)
+        height = rng.uniform(0, 40)
+        centre = np.log2(_pitch(rng, rate))
+        width = rng.uniform(0.2, 2)
+        decibels += height * np.exp(-(((octaves - centre) / width) ** 2))
+    white = np.fft.rfft(rng.standard_normal(length))
+    return np.fft.irfft(white * 10 ** (decibels / 20), length).astype(np.float32)
 
 
 _ALONE: dict[Synthesizer, float] = {tone: 0.48, keypad: 0.2, chord: 0.24, noise: 0.05, hum: 0.03}
@@ -103,9 +111,11 @@ def _any_sound(rng: np.random.Generator, length: int, rate: int, probabilities: 
     """Up to three sounds of one kind in a row. Each may fade, or stop early."""
     synthesize = list(probabilities)[rng.choice(len(probabilities), p=list(probabilities.values()))]
     sound = np.zeros(length, np.float32)
-    for part in np.split(sound, np.sort(rng.choice(np.arange(1, 8), rng.integers(3), replace=False)) * length // 8):
+    eighths = np.sort(rng.choice(np.arange(1, 8), rng.integers(3), replace=False))
+    for part in np.split(sound, eighths * length // 8):
         held = len(part) if rng.random() < 0.8 else round(len(part) * rng.uniform(0.4, 1))
-        steps, ramp = np.arange(held), rate * rng.uniform(0.0005, 0.02)
+        steps = np.arange(held)
+        ramp = rate * rng.uniform(0.0005, 0.02)
         fade = np.exp(-steps / rate * rng.uniform(0, 8)) if rng.random() < 0.2 else 1.0
         envelope = fade * (np.minimum(steps + 1, held - steps) / ramp).clip(max=1)
         part[:held] = _at_level(synthesize(rng, held, rate), 1.0, rng.uniform(-4, 0)) * envelope
@@ -123,7 +133,8 @@ def _sines(
     rng: np.random.Generator, length: int, rate: int, hertz: np.ndarray, amplitudes: np.ndarray, glide: float = 0.0
 ) -> Samples:
     """`glide` is the relative change of pitch per second. Sines that the rate cannot hold are left out."""
-    seconds, fits = np.arange(length) / rate, hertz < rate / 2
+    seconds = np.arange(length) / rate
+    fits = hertz < rate / 2
     turns = np.outer(hertz[fits], seconds + glide * seconds**2 / 2) + rng.random((fits.sum(), 1))
     return (amplitudes[fits] @ torch.from_numpy(2 * np.pi * turns).sin().numpy()).astype(np.float32)
 

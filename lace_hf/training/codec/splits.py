@@ -42,6 +42,16 @@ def load_splits(recipe: CropRecipe) -> tuple[Speech, Speech, list[Row]]:
     return speech, *_split(speech, recipe)
 
 
+def validation_audio(rows: list[Row], sampling_rate: int) -> Iterator[Samples]:
+    """The `(samples,)` start of each row that can be read."""
+    for row in rows:
+        audio = try_read(row, read_mono, sampling_rate)
+        if isinstance(audio, SkippedClip):
+            warn_skipped(audio.id, audio.detail)
+        else:
+            yield audio[: VALIDATION_SECONDS * sampling_rate]
+
+
 def _split(speech: datasets.Dataset, recipe: CropRecipe) -> tuple[datasets.Dataset, list[Row]]:
     if recipe.validation_speakers:
         speakers = list(speech["speaker_id"])
@@ -49,22 +59,16 @@ def _split(speech: datasets.Dataset, recipe: CropRecipe) -> tuple[datasets.Datas
             raise ValueError(f"data.validation_speakers names speakers that the data lacks: {sorted(missing)}.")
         return _hold_out(speech, np.isin(speakers, recipe.validation_speakers), recipe)
     held_out = _held_out_mask(len(speech), recipe)
-    if len(speech) < _ONE_IN and (pieces := _pieces(speech[int(held_out.argmax())], recipe, len(speech) == 1)):
+    pieces = []
+    if len(speech) < _ONE_IN:
         # A whole recording would be too much of so few, so only some pieces of it are held out.
+        pieces = _pieces(speech[int(held_out.argmax())], recipe, is_alone=len(speech) == 1)
+    if pieces:
         others = [row | {"audio": dict(row["audio"]), "weight": 1.0} for row in itertools.compress(speech, ~held_out)]
         held_out = np.pad(_held_out_mask(len(pieces), recipe), (len(others), 0))
         # One table for each, as a single Arrow array holds at most 2 GB.
         speech = datasets.Dataset(pa.concat_tables([pa.Table.from_pylist([row], _SCHEMA) for row in others + pieces]))
     return _hold_out(speech, held_out, recipe)
-
-
-def validation_audio(rows: list[Row], sampling_rate: int) -> Iterator[Samples]:
-    """The `(samples,)` start of each row that can be read."""
-    for row in rows:
-        if isinstance(audio := try_read(row, read_mono, sampling_rate), SkippedClip):
-            warn_skipped(audio.id, audio.detail)
-        else:
-            yield audio[: VALIDATION_SECONDS * sampling_rate]
 
 
 def _validation_split(recipe: CropRecipe) -> tuple[str, str | None] | None:
@@ -130,7 +134,8 @@ def _nothing_left(recipe: CropRecipe) -> ValueError:
 
 def _pieces(row: Row, recipe: CropRecipe, is_alone: bool) -> list[Row]:
     """A recording in pieces of at least two crops, which together weigh one clip. Empty, if it should stay whole."""
-    if isinstance(samples := try_read(row, lambda cell: read_mono(cell, _sampling_rate(cell))), SkippedClip):
+    samples = try_read(row, lambda cell: read_mono(cell, _sampling_rate(cell)))
+    if isinstance(samples, SkippedClip):
         if is_alone:
             raise ValueError(f"The only clip, {samples.id}, cannot be used. {samples.detail}")
         return []
@@ -141,7 +146,8 @@ def _pieces(row: Row, recipe: CropRecipe, is_alone: bool) -> list[Row]:
         return []
     pieces = []
     for number, piece in enumerate(np.array_split(samples, count), 1):
-        soundfile.write(wav := io.BytesIO(), piece, rate, "FLOAT", format="WAV")
+        wav = io.BytesIO()
+        soundfile.write(wav, piece, rate, "FLOAT", format="WAV")
         cell = {"bytes": wav.getvalue(), "path": row["audio"]["path"]}
         pieces.append(row | {"audio": cell, "id": f"{row['id']}, piece {number}", "weight": 1 / count})
     return pieces

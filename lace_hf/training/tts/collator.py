@@ -1,5 +1,6 @@
 """Batches for training the TTS model with transformers' `Trainer`, or in a loop of one's own."""
 
+import itertools
 import os
 import zlib
 from collections.abc import Sequence
@@ -41,11 +42,14 @@ class LaceTTSCollator:
         if not 0 <= reference_dropout <= 1:
             raise ValueError(f"reference_dropout must be from 0 to 1, not {reference_dropout}.")
         table: Any = rows
-        if isinstance(folder := rows, str | os.PathLike):
-            table, record = read_tokens(folder)
-            check_fit(record, model, str(folder))
-            add_credits(model.config.codec_config, (name := record["data"]["hub_id"]) and DATASET + name)
-        self.config, self.reference_dropout = model.config, reference_dropout
+        if isinstance(rows, str | os.PathLike):
+            table, record = read_tokens(rows)
+            check_fit(record, model, str(rows))
+            hub_id = record["data"]["hub_id"]
+            add_credits(model.config.codec_config, hub_id and DATASET + hub_id)
+        self.reference_dropout = reference_dropout
+        self.reference_frames = round(REFERENCE_SECONDS * model.config.codec_config.frame_rate)
+        self.num_layers = model.config.codec_config.options().num_quantizers
         self.tokenizer = model.config.processor().tokenizer
         self.rows = None if table is None else table.with_format("numpy")
         self.by_speaker = {} if table is None else by_speaker(table["speaker_id"])
@@ -56,9 +60,10 @@ class LaceTTSCollator:
         rows = list(map(self._with_phonemes, rows))
         # With no random state to save, a resumed run and a repeated evaluation get the same references.
         rng = np.random.default_rng([zlib.crc32(row["audio_codes"].tobytes()) for row in rows])
-        frames = round(REFERENCE_SECONDS * self.config.codec_config.frame_rate)
-        batch = stack_items([item_of(row, self._reference(row, rows, rng), frames, rng, self.align) for row in rows])
-        return batch | {"labels": batch["audio_codes"].masked_fill(batch["durations"] == 0, IGNORED).mT.flatten(1)}
+        items = [item_of(row, self._reference(row, rows, rng), self.reference_frames, rng, self.align) for row in rows]
+        batch = stack_items(items)
+        labels = batch["audio_codes"].masked_fill(batch["durations"] == 0, IGNORED)
+        return batch | {"labels": labels.mT.flatten(1)}
 
     def _with_phonemes(self, row: Row) -> Row:
         if missing := [name for name in _COLUMNS if name not in row]:
@@ -66,11 +71,12 @@ class LaceTTSCollator:
                 f"These rows have no {missing[0]}. They must be those of a token set, and Trainer must be told to keep "
                 "their columns, with TrainingArguments(remove_unused_columns=False)."
             )
-        name, layers = f"The clip {row.get('id', '')}".strip(), self.config.codec_config.options().num_quantizers
-        codes, durations = (np.array([np.asarray(layer) for layer in row[each]], np.int64) for each in _COLUMNS[1:])
-        if len(codes) != layers or (durations != durations[0]).any():
+        name = f"The clip {row.get('id', '')}".strip()
+        codes = np.array([np.asarray(layer) for layer in row["audio_codes"]], np.int64)
+        durations = np.array([np.asarray(layer) for layer in row["durations"]], np.int64)
+        if len(codes) != self.num_layers or (durations != durations[0]).any():
             raise ValueError(
-                f"{name} does not have this model's {layers} aligned layers. "
+                f"{name} does not have this model's {self.num_layers} aligned layers. "
                 "Make the set with lace_hf.tokenize_corpus(speech, folder, model.codec)."
             )
         try:
@@ -81,12 +87,15 @@ class LaceTTSCollator:
 
     def _reference(self, row: Row, batch: Sequence[Row], rng: np.random.Generator) -> Row | None:
         """Another clip of the speaker. One that the training set lacks may have another in the batch."""
-        if rng.random() < self.reference_dropout or (speaker := row["speaker_id"]) is None:
+        speaker = row["speaker_id"]
+        if rng.random() < self.reference_dropout or speaker is None:
             return None
         stored = (self.rows[int(index)] for index in rng.permutation(self.by_speaker.get(speaker, [])))  # type: ignore[index]
         nearby = (batch[index] for index in rng.permutation(len(batch)) if batch[index]["speaker_id"] == speaker)
-        others = (other for each in (stored, nearby) for other in each)
-        return next((other for other in others if not np.array_equal(other["audio_codes"], row["audio_codes"])), None)
+        for other in itertools.chain(stored, nearby):
+            if not np.array_equal(other["audio_codes"], row["audio_codes"]):
+                return other
+        return None
 
     def _aligner(self, model: LaceTTSForCausalLM) -> ForcedAligner:
         is_trained = bool(model.name_or_path)

@@ -13,6 +13,7 @@ from ...data.speech import hub_id_of, load_speech
 from ...data.token_sets import read_tokens
 from ...data.unreadable import warn_skipped
 from ...hub.bundled import DEFAULT_TTS, MINI_TTS
+from ...quantization.options import Options
 from ...quantization.resolution import from_record
 from ...tts.configuration_lace_tts import DECODER_FIELDS
 from ...tts.loading import load_tts
@@ -41,26 +42,23 @@ def start_of(
             "generation.guidance_scale needs a model that learns without its text too. Set config.text_dropout."
         )
     # The checkpoint's weights would put its own codec in place of the one that made the tokens.
-    if (last := last_model(recipe.output_dir)) and model.codec.fingerprint() not in load_tts(last).codec.fingerprints():
+    last = last_model(recipe.output_dir)
+    if last and model.codec.fingerprint() not in load_tts(last).codec.fingerprints():
         raise ValueError(
             f"{recipe.output_dir} holds a run with another codec. "
             "Restore the codec and its tokens to resume it, or choose another output_dir."
         )
     if record is not None:
         check_fit(record, model, str(data.tokens))
-    options = asdict(model.codec.config.options())
-    check_names(recipe.token_options, options, "token option")
-    for name, wanted in recipe.token_options.items():
-        if options[name] != wanted:
-            raise ValueError(f"This recipe needs tokens with {name}={wanted}, but these have {options[name]}.")
+    options = model.codec.config.options()
+    _check_token_options(recipe.token_options, options)
     if data.source is not None:
         clips = load_speech(revisions.speech(data.source), data.split, data.columns)
-        rows = _with_audio(_tokenized(_first(clips, limit), model.codec) if rows is None else rows, clips)
-    return model, _first(rows, limit), record["data"]["hub_id"] if record else hub_id_of(str(data.source))
-
-
-def _first(rows: datasets.Dataset, limit: int | None) -> datasets.Dataset:
-    return rows.take(limit) if limit and limit < len(rows) else rows
+        if rows is None:
+            rows = _tokenized(_first(clips, limit), model.codec, options)
+        rows = _with_audio(rows, clips)
+    hub_id = record["data"]["hub_id"] if record else hub_id_of(str(data.source))
+    return model, _first(rows, limit), hub_id
 
 
 def check_fit(record: dict[str, Any], model: LaceTTSForCausalLM, folder: str) -> None:
@@ -96,23 +94,36 @@ def _new_model(recipe: TTSRecipe, record: dict[str, Any] | None, revisions: Revi
     """On the codec that made the tokens, with their options as its defaults."""
     if record is None:
         raise ValueError("A new model needs data.tokens=FOLDER of `lace tokenize`. To fine-tune one, give model=.")
-    if not (name := recipe.codec or record["codec"]):
+    name = recipe.codec or record["codec"]
+    if not name:
         raise ValueError(f"The tokens in {recipe.data.tokens} were made with a local codec. Name it with codec=FOLDER.")
     codec = load_codec(name)
     if record["fingerprint"] in codec.fingerprints():
-        codec.config.update(
-            {**record["options"], "base_model": codec.origin.partition("@")[0] or codec.config.base_model}
-        )
+        base_model = codec.origin.partition("@")[0] or codec.config.base_model
+        codec.config.update({**record["options"], "base_model": base_model})
     fields = {name: value for name, value in recipe.config.items() if value is not None}
-    fields |= {"decoder": revisions.model(fields["decoder"])} if "decoder" in fields else {}
+    if "decoder" in fields:
+        fields["decoder"] = revisions.model(fields["decoder"])
     model = LaceTTSForCausalLM.from_codec(codec, **fields)
     model.generation_config = generation_config_for(**recipe.generation)
     return model
 
 
-def _tokenized(clips: datasets.Dataset, codec: LaceCodecModel) -> datasets.Dataset:
+def _check_token_options(wanted: dict[str, Any], options: Options) -> None:
+    actual = asdict(options)
+    check_names(wanted, actual, "token option")
+    for name, value in wanted.items():
+        if actual[name] != value:
+            raise ValueError(f"This recipe needs tokens with {name}={value}, but these have {actual[name]}.")
+
+
+def _first(rows: datasets.Dataset, limit: int | None) -> datasets.Dataset:
+    return rows.take(limit) if limit and limit < len(rows) else rows
+
+
+def _tokenized(clips: datasets.Dataset, codec: LaceCodecModel, options: Options) -> datasets.Dataset:
     with tqdm(desc="Tokenizing", total=len(clips), unit="clip", delay=2, leave=False) as progress:
-        rows, skipped = ClipCoder(codec, codec.config.options(), align=True, batch_size=1).rows(list(clips), progress)
+        rows, skipped = ClipCoder(codec, options, align=True, batch_size=1).rows(list(clips), progress)
     for clip_id, detail in skipped:
         warn_skipped(clip_id, detail)
     if not rows:

@@ -15,7 +15,8 @@ from ...data.token_sets import read_tokens
 from ...tts.modeling_lace_tts import LaceTTSForCausalLM
 from ...tts.processing_lace_tts import REFERENCE_SECONDS
 from ...utils import check_names
-from ..record import Revisions, utterance_checksums
+from ..checksums import utterance_checksums
+from ..record import Revisions
 from ..trainer import Task, Validation
 from .aligner import ForcedAligner, to_learn_from
 from .decoder_tuning import DecoderTuner
@@ -31,9 +32,11 @@ class TTSTask(Task):
 
     def __init__(self, recipe: TTSRecipe, limit: int | None = None) -> None:
         super().__init__()
-        self.revisions = revisions = Revisions.of_run(recipe.output_dir)
+        revisions = Revisions.of_run(recipe.output_dir)
+        self.revisions = revisions
         self.model, rows, self.dataset_id = start_of(recipe, revisions, limit)
-        config, data = self.model.config, recipe.data
+        config = self.model.config
+        data = recipe.data
         self.checksums = utterance_checksums(rows, with_tokens=bool(data.tokens))
         self.tuner = DecoderTuner(self.model.codec, recipe.decoder) if recipe.decoder.crops else None
         if recipe.decoder.alone:
@@ -44,7 +47,8 @@ class TTSTask(Task):
                 self.model.tracker.requires_grad_(False)
 
         training, validation = self._split(self._usable(rows, recipe), recipe)
-        training = at_speeds(training, data.speeds, self.model.codec) if data.speeds else training
+        if data.speeds:
+            training = at_speeds(training, data.speeds, self.model.codec)
         frames = round(REFERENCE_SECONDS * config.codec_config.frame_rate)
         if data.default_speaker is not None:
             check_names([data.default_speaker], set(training["speaker_id"]), "default_speaker")
@@ -65,19 +69,19 @@ class TTSTask(Task):
         terms = _losses(output)
         if self.tuner is not None:
             terms["decoder_loss"] = self.tuner(inputs, batch["audio"], output.logits.detach())
-        return {name: term.detach() for name, term in terms.items()} | {
-            "loss": output.loss + terms.get("decoder_loss", 0)
-        }
+        loss = output.loss + terms.get("decoder_loss", 0)
+        return {name: term.detach() for name, term in terms.items()} | {"loss": loss}
 
     def parameter_groups(self) -> list[list[torch.nn.Parameter]]:
         groups = ([weight for weight in part.parameters() if weight.requires_grad] for part in self.children())
-        return list(filter(None, groups))
+        return [group for group in groups if group]
 
     def validate(self) -> Validation:
         sampling_rate = self.model.config.codec_config.sampling_rate
         if self.held_out is None:
             return Validation({}, {}, sampling_rate)
-        figures, weights = defaultdict(list), []
+        figures = defaultdict(list)
+        weights = []
         for number in range(len(self.held_out.groups)):
             batch = {name: value.to(self.model.device) for name, value in self.held_out[number].items()}
             output = self.model(**batch, labels=batch["audio_codes"])

@@ -22,40 +22,6 @@ from ...quantization.segments import stack_padded
 from ...tts.tokenization_lace import LacePhonemeTokenizer
 from .aligner import ForcedAligner, Row
 
-
-def by_speaker(speakers: Iterable[Any]) -> dict[Any, list[int]]:
-    """The numbers of each speaker's rows."""
-    numbers = defaultdict(list)
-    for index, speaker in enumerate(speakers):
-        numbers[speaker].append(index)
-    return numbers
-
-
-def item_of(
-    row: Row, reference: Row | None, reference_frames: int, rng: np.random.Generator, align: ForcedAligner | None
-) -> dict[str, np.ndarray]:
-    """The inputs for a row with phonemes as `input_ids`, in the voice of a random stretch of another row."""
-    item = {name: row[name] for name in ("input_ids", "audio_codes", "durations")}
-    item["attention_mask"] = np.ones_like(row["input_ids"])
-    kept = slice(0) if reference is None else _stretch(reference["durations"][0], reference_frames, rng)
-    voice = reference or row
-    item["reference_codes"], item["reference_durations"] = voice["audio_codes"][:, kept], voice["durations"][:, kept]
-    return item | ({"phoneme_moves": align(row)} if align else {})
-
-
-def stack_items(items: Sequence[dict[str, np.ndarray]]) -> dict[str, torch.Tensor]:
-    """A batch, padded with zeros."""
-    return {name: stack_padded([torch.tensor(item[name]).long() for item in items]) for name in items[0]}
-
-
-def _stretch(durations: np.ndarray, frames: int, rng: np.random.Generator) -> np.ndarray:
-    """Which of the `(segments,)` lie within so many frames from a random start."""
-    stops = durations.cumsum()
-    starts = stops - durations
-    start = rng.choice(starts[starts <= max(stops[-1] - frames, 0)])
-    return (starts >= start) & (stops <= start + frames)
-
-
 _TEXTS_PER_PROCESS = 10_000
 
 
@@ -123,20 +89,19 @@ def with_phonemes(
     )
     # A new set has the fingerprint of its content, so what `datasets` caches downstream follows the phonemes too.
     texts = datasets.Dataset(mapped.data)
-    counts, samples = np.asarray(texts["num_phonemes"]), np.asarray(rows["num_samples"])
-    no_text, is_long = counts == 0, (counts > max_phonemes) | (samples > max_samples)
+    counts = np.asarray(texts["num_phonemes"])
+    samples = np.asarray(rows["num_samples"])
+    no_text = counts == 0
+    is_long = (counts > max_phonemes) | (samples > max_samples)
+    is_left_out = no_text | is_long
     reasons = f"{no_text.sum():,} have no text that can be phonemized, and {(is_long & ~no_text).sum():,} are too long"
-    if (no_text | is_long).all():
+    if is_left_out.all():
         raise ValueError(f"No clip is left to train on: {reasons}.")
-    if (no_text | is_long).any():
+    if is_left_out.any():
         print(f"Leaving out some of the {len(rows):,} clips: {reasons}.")
-    rows = rows.remove_columns(list({"input_ids"} & set(rows.column_names)))  # Flat ids have the phonemes' name.
-    return datasets.concatenate_datasets([rows, texts], axis=1).select(np.flatnonzero(~no_text & ~is_long))
-
-
-def read_at_speed(source: AudioSource, sampling_rate: int, speed: float) -> Samples:
-    """`(samples,)` that play `speed` times as fast, and as high, at `sampling_rate`."""
-    return read_mono(source, round(sampling_rate / speed))
+    if "input_ids" in rows.column_names:  # Flat ids have the phonemes' name.
+        rows = rows.remove_columns("input_ids")
+    return datasets.concatenate_datasets([rows, texts], axis=1).select(np.flatnonzero(~is_left_out))
 
 
 def at_speeds(rows: datasets.Dataset, speeds: list[float], codec: LaceCodecModel) -> datasets.Dataset:
@@ -147,15 +112,14 @@ def at_speeds(rows: datasets.Dataset, speeds: list[float], codec: LaceCodecModel
     coder = ClipCoder(codec, codec.config.options(), align=True, batch_size=1)
     rate = codec.config.sampling_rate
     sources = with_audio_cells(rows.select_columns("audio"))["audio"]
-    tokens = datasets.Dataset.from_list(
-        [
-            {**coder.columns([read_at_speed(source, rate, speed)])[0], "speed": speed}
-            for source in tqdm(sources, "Tokenizing at other speeds", unit="clip", delay=2, leave=False)
-            for speed in speeds
-        ]
-    )
-    rest = rows.select_columns([name for name in rows.column_names if name not in tokens.column_names])
-    return datasets.concatenate_datasets([rest.select(np.arange(len(rows)).repeat(len(speeds))), tokens], axis=1)
+    copies = []
+    for source in tqdm(sources, "Tokenizing at other speeds", unit="clip", delay=2, leave=False):
+        for speed in speeds:
+            columns = coder.columns([_read_at_speed(source, rate, speed)])[0]
+            copies.append({**columns, "speed": speed})
+    tokens = datasets.Dataset.from_list(copies)
+    others = rows.select_columns([name for name in rows.column_names if name not in tokens.column_names])
+    return datasets.concatenate_datasets([others.select(np.arange(len(rows)).repeat(len(speeds))), tokens], axis=1)
 
 
 class Utterances:
@@ -174,16 +138,16 @@ class Utterances:
         align: ForcedAligner | None = None,
         audio_rate: int | None = None,
     ) -> None:
-        self.rows, self.recipe, self.reference_frames = rows.with_format("numpy"), recipe, reference_frames
+        self.rows = rows.with_format("numpy")
+        self.recipe = recipe
+        self.reference_frames = reference_frames
         self.clips = with_audio_cells(rows.remove_columns(["audio_codes", "durations"]))
-        self.seed, self.align, self.audio_rate = seed, align, audio_rate
+        self.seed = seed
+        self.align = align
+        self.audio_rate = audio_rate
         self.by_speaker = by_speaker(rows["speaker_id"])
         lengths = np.asarray(rows["num_segments"]) + np.asarray(rows["num_phonemes"]) + reference_frames
-        self.groups: list[list[int]] = [[]]
-        for index in lengths.argsort(kind="stable").tolist():
-            if self.groups[-1] and (len(self.groups[-1]) + 1) * lengths[index] > recipe.batch_positions:
-                self.groups.append([])
-            self.groups[-1].append(index)
+        self.groups = _group_by_length(lengths, recipe.batch_positions)
 
     def batches(self, first: int, rank: int, world_size: int) -> Iterator[dict[str, Any]]:
         """One process's part of the batches, without end. Each epoch has every group once."""
@@ -194,7 +158,8 @@ class Utterances:
     def __getitem__(self, number: int) -> dict[str, torch.Tensor]:
         epoch, position = divmod(number, len(self.groups))
         group = self.groups[np.random.default_rng([self.seed, epoch]).permutation(len(self.groups))[position]]
-        rng, items = np.random.default_rng([self.seed, epoch, 1 + position]), []
+        rng = np.random.default_rng([self.seed, epoch, 1 + position])
+        items = []
         for index in group:
             row = self.rows[index]
             items.append(item_of(row, self._reference(index, row, rng), self.reference_frames, rng, self.align))
@@ -205,7 +170,8 @@ class Utterances:
 
     def _audio(self, index: int, sampling_rate: int) -> torch.Tensor:
         row = self.clips[index]
-        if len(samples := read_at_speed(row["audio"], sampling_rate, row.get("speed", 1))) != row["num_samples"]:
+        samples = _read_at_speed(row["audio"], sampling_rate, row.get("speed", 1))
+        if len(samples) != row["num_samples"]:
             raise ValueError(f"The clip {row['id']} in data.source is not the one that data.tokens were made of.")
         return torch.from_numpy(samples)
 
@@ -215,3 +181,54 @@ class Utterances:
         if not others or (may_drop and rng.random() < self.recipe.reference_dropout):
             return None
         return self.rows[int(rng.choice(others))]
+
+
+def by_speaker(speakers: Iterable[Any]) -> dict[Any, list[int]]:
+    """The numbers of each speaker's rows."""
+    numbers = defaultdict(list)
+    for index, speaker in enumerate(speakers):
+        numbers[speaker].append(index)
+    return numbers
+
+
+def item_of(
+    row: Row, reference: Row | None, reference_frames: int, rng: np.random.Generator, align: ForcedAligner | None
+) -> dict[str, np.ndarray]:
+    """The inputs for a row with phonemes as `input_ids`, in the voice of a random stretch of another row."""
+    item = {name: row[name] for name in ("input_ids", "audio_codes", "durations")}
+    item["attention_mask"] = np.ones_like(row["input_ids"])
+    kept = slice(0) if reference is None else _stretch(reference["durations"][0], reference_frames, rng)
+    voice = reference or row
+    item["reference_codes"] = voice["audio_codes"][:, kept]
+    item["reference_durations"] = voice["durations"][:, kept]
+    if align:
+        item["phoneme_moves"] = align(row)
+    return item
+
+
+def stack_items(items: Sequence[dict[str, np.ndarray]]) -> dict[str, torch.Tensor]:
+    """A batch, padded with zeros."""
+    return {name: stack_padded([torch.tensor(item[name]).long() for item in items]) for name in items[0]}
+
+
+def _group_by_length(lengths: np.ndarray, most_positions: int) -> list[list[int]]:
+    """The numbers of the rows, shortest first, in groups that fit so many positions once they are padded."""
+    groups: list[list[int]] = [[]]
+    for index in lengths.argsort(kind="stable").tolist():
+        if groups[-1] and (len(groups[-1]) + 1) * lengths[index] > most_positions:
+            groups.append([])
+        groups[-1].append(index)
+    return groups
+
+
+def _stretch(durations: np.ndarray, frames: int, rng: np.random.Generator) -> np.ndarray:
+    """Which of the `(segments,)` lie within so many frames from a random start."""
+    stops = durations.cumsum()
+    starts = stops - durations
+    start = rng.choice(starts[starts <= max(stops[-1] - frames, 0)])
+    return (starts >= start) & (stops <= start + frames)
+
+
+def _read_at_speed(source: AudioSource, sampling_rate: int, speed: float) -> Samples:
+    """`(samples,)` that play `speed` times as fast, and as high, at `sampling_rate`."""
+    return read_mono(source, round(sampling_rate / speed))
