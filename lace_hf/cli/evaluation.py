@@ -32,6 +32,8 @@ if TYPE_CHECKING:
     from ..evaluation.systems import System
     from ..tts.modeling_lace_tts import LaceTTSForCausalLM
 
+_LONGEST_PLOT_SECONDS = 120
+
 
 def evaluate(parser: ArgumentParser) -> Action:
     """Measure a codec or a TTS model on a corpus."""
@@ -49,7 +51,8 @@ def evaluate(parser: ArgumentParser) -> Action:
             from ..tts.loading import load_model
             from ..tts.modeling_lace_tts import LaceTTSForCausalLM
 
-            model, corpus = load_model(arguments.model).to(arguments.device), corpus_of(arguments)
+            model = load_model(arguments.model).to(arguments.device)
+            corpus = corpus_of(arguments)
             system = batched(_system(model, corpus, arguments), arguments)
             evaluator = evaluator_of(arguments, corpus, for_tts=isinstance(model, LaceTTSForCausalLM))
             results = evaluator.run(system, arguments.json, arguments.force)
@@ -116,16 +119,16 @@ def batched(system: "System", arguments: Namespace) -> "System":
 
 
 def evaluator_of(arguments: Namespace, corpus: "Corpus", for_tts: bool, **settings: Any) -> "Evaluator":
-    """Load the scorers that the flags name."""
-    from ..evaluation import systems
+    """Load the metrics that the flags name."""
     from ..evaluation.metrics import SCORERS, MetricModels
     from ..evaluation.runner import Evaluator
+    from ..evaluation.systems import TTS_METRICS
 
-    possible = list(systems.METRICS if for_tts else SCORERS)
+    possible = list(TTS_METRICS if for_tts else SCORERS)
     metrics = [name.strip() for name in arguments.metrics.split(",")] if arguments.metrics else possible
     metrics = [name for name in metrics if name not in ("bitrate", "frame_rate", "rtf")]  # Every run has these.
     check_names(metrics, possible, "TTS metric" if for_tts else "metric")
-    models = {name: value for name in ("asr_model", "speaker_model") if (value := getattr(arguments, name))}
+    models = {name: getattr(arguments, name) for name in ("asr_model", "speaker_model") if getattr(arguments, name)}
     metric_models = MetricModels(
         **models, **settings, trust_remote_code=arguments.trust_remote_code, device=str(arguments.device)
     )
@@ -148,11 +151,8 @@ def _system(model: "LaceCodecModel | LaceTTSForCausalLM", corpus: "Corpus", argu
     options = codec_options(arguments)
     if isinstance(model, LaceCodecModel) and not arguments.original:
         return Codec(model, options, arguments.gain_db)
-    if (
-        arguments.gain_db
-        or arguments.batch_size not in (None, 1)
-        or any(value is not None for value in options.values())
-    ):
+    has_options = any(value is not None for value in options.values())
+    if has_options or arguments.gain_db or arguments.batch_size not in (None, 1):
         raise ValueError(
             "Compression options, --gain-db and --batch-size are for a codec, not a TTS model or --original."
         )
@@ -161,12 +161,11 @@ def _system(model: "LaceCodecModel | LaceTTSForCausalLM", corpus: "Corpus", argu
     return Original(config.sampling_rate)
 
 
-_LONGEST_SECONDS = 120
-
-
 def plot(parser: ArgumentParser) -> Action:
     """Draw a clip's spectrogram, and beneath it each layer's segments as `lace encode` writes them."""
-    parser.add_argument("input", type=Path, help=f"an audio file of up to {_LONGEST_SECONDS} s; channels are mixed")
+    parser.add_argument(
+        "input", type=Path, help=f"an audio file of up to {_LONGEST_PLOT_SECONDS} s; channels are mixed"
+    )
     parser.add_argument("output", type=Path, help="a .png, .svg or .pdf file")
     add_model(parser)
     add_force(parser)
@@ -185,9 +184,10 @@ def plot(parser: ArgumentParser) -> Action:
 
         check_free(arguments.output, arguments.force, [arguments.input, *model_files(arguments)])
         with open_audio(arguments.input) as source:
-            samples, rate = next(source.chunks(_LONGEST_SECONDS + 1)), source.properties.sampling_rate
-        if len(samples) > _LONGEST_SECONDS * rate:
-            raise ValueError(f"{arguments.input} is longer than the {_LONGEST_SECONDS} s that a plot can show.")
+            samples = next(source.chunks(_LONGEST_PLOT_SECONDS + 1))
+            rate = source.properties.sampling_rate
+        if len(samples) > _LONGEST_PLOT_SECONDS * rate:
+            raise ValueError(f"{arguments.input} is longer than the {_LONGEST_PLOT_SECONDS} s that a plot can show.")
         codec = load_codec(arguments.model)
         config = codec.config
         options = file_options(config, codec_options(arguments))
@@ -218,8 +218,8 @@ def create(parser: ArgumentParser) -> Action:
     hint = "the voice that each utterance should have, under its name; adds SMOS"
     parser.add_argument("--reference", type=Path, metavar="FOLDER", help=hint)
     parser.add_argument("--only", choices=list(SCALES), help="ask only this question")
-    parser.add_argument("--utterances", type=int, default=25, metavar="N", help="draw this many (default: %(default)s)")
-    parser.add_argument("--seed", type=int, default=0, help="for that draw (default: %(default)s)")
+    parser.add_argument("--utterances", type=int, default=25, metavar="N", help="pick this many (default: %(default)s)")
+    parser.add_argument("--seed", type=int, default=0, help="for that choice (default: %(default)s)")
     hint = "of every clip that raters get (default: %(default)s)"
     parser.add_argument("--sampling-rate", type=int, default=48_000, metavar="HZ", help=hint)
 
@@ -237,8 +237,8 @@ def create(parser: ArgumentParser) -> Action:
             seed=arguments.seed,
             sampling_rate=arguments.sampling_rate,
         )
-        counts = {"systems": key.systems, "utterances": key.utterances, "questions": key.scales}
-        print(f"Wrote {arguments.folder} ({', '.join(f'{name}: {len(each)}' for name, each in counts.items())}).")
+        counts = f"systems: {len(key.systems)}, utterances: {len(key.utterances)}, questions: {len(key.scales)}"
+        print(f"Wrote {arguments.folder} ({counts}).")
         print(
             f"Give raters the whole folder; they open index.html. Keep {arguments.key} from them, and do not lose it."
         )
@@ -255,9 +255,11 @@ def score(parser: ArgumentParser) -> Action:
 
     def run(arguments: Namespace) -> None:
         with needs_extra("eval"):
-            from ..evaluation.listening.scores import rating_files, results_text, score_test
+            from ..evaluation.listening.results import results_text, score_test
+            from ..evaluation.listening.scores import rating_files
 
-        key, files = Key.load(arguments.key), rating_files(arguments.ratings)
+        key = Key.load(arguments.key)
+        files = rating_files(arguments.ratings)
         if arguments.json:
             check_free(arguments.json, arguments.force, [arguments.key, *files])
         results = score_test(key, files)
@@ -275,7 +277,8 @@ def _named_folders(arguments: list[str]) -> dict[str, Path]:
         name, _, folder = text.partition("=")
         # A folder's own name may hold the sign, as in "rate=0.5".
         if Path(text).is_dir() or not (name and folder):
-            name, folder = Path(text).resolve().name, text
+            name = Path(text).resolve().name
+            folder = text
         if name in folders:
             raise ValueError(f"Two systems are called {name}. Name them as NAME=FOLDER.")
         folders[name] = Path(folder)

@@ -69,7 +69,7 @@ def reproduce(parser: ArgumentParser) -> Action:
         if rows and arguments.what in ("steps", "conversation"):
             raise ValueError(f"{arguments.what} compares methods on one model's weights, so it takes no --weights.")
         with evaluating():
-            from ..evaluation.runner import on_main
+            from ..evaluation.processes import on_main
 
             corpus = corpus_of(arguments)
             on_main(lambda: _check_outputs(arguments, corpus))
@@ -109,33 +109,41 @@ def _figure_3(arguments: Namespace, corpus: "Corpus") -> "Figure":
 
 
 def _figure_4(arguments: Namespace, corpus: "Corpus") -> "Figure":
-    from ..evaluation.comparisons import residual_similarity
     from ..evaluation.plots import plot_residual_similarity
+    from ..evaluation.residuals import residual_similarity
 
-    return plot_residual_similarity(_saved(residual_similarity(_codecs(arguments)[0], corpus), arguments))
+    codec, _ = _codecs(arguments)
+    densities = residual_similarity(codec, corpus)
+    _save_values(densities, arguments)
+    return plot_residual_similarity(densities)
 
 
 def _figure_5(arguments: Namespace, corpus: "Corpus") -> "Figure":
-    from ..evaluation.comparisons import quantization_errors
     from ..evaluation.plots import plot_quantization_errors
+    from ..evaluation.residuals import quantization_errors
 
-    return plot_quantization_errors(_saved(quantization_errors(_codecs(arguments)[0], corpus), arguments))
+    codec, _ = _codecs(arguments)
+    errors = quantization_errors(codec, corpus)
+    _save_values(errors, arguments)
+    return plot_quantization_errors(errors)
 
 
 def _steps(arguments: Namespace, corpus: "Corpus") -> tuple[str, "Figure"]:
     from ..evaluation.comparisons import steps
     from ..evaluation.plots import plot_steps
 
-    points = _measure(steps(_codecs(arguments)[0], _bitrates(arguments)), corpus, arguments)
+    codec, _ = _codecs(arguments)
+    points = _measure(steps(codec, _bitrates(arguments)), corpus, arguments)
     return results_table(points, without=["rtf", "frame_rate"]), plot_steps(points)
 
 
 def _conversation(arguments: Namespace, corpus: "Corpus") -> tuple[str, "Figure"]:
     from ..evaluation import conversation
 
-    codec = _codecs(arguments)[0]
-    evaluator, numbers = evaluator_of(arguments, corpus, False, transcribes_references=True), _numbers(arguments)
-    return conversation.compare(codec, evaluator, numbers, arguments.force), conversation.picture(codec, corpus)
+    codec, _ = _codecs(arguments)
+    evaluator = evaluator_of(arguments, corpus, for_tts=False, transcribes_references=True)
+    tables = conversation.compare(codec, evaluator, _numbers(arguments), arguments.force)
+    return tables, conversation.picture(codec, corpus)
 
 
 def _bitrates(arguments: Namespace) -> list[float] | None:
@@ -152,7 +160,8 @@ def _codecs(arguments: Namespace) -> tuple[Any, dict[str, Any]]:
 def _measure(
     systems: Iterable[tuple[str, "System"]], corpus: "Corpus", arguments: Namespace, for_tts: bool = False
 ) -> dict[str, Any]:
-    evaluator, numbers = evaluator_of(arguments, corpus, for_tts), _numbers(arguments)
+    evaluator = evaluator_of(arguments, corpus, for_tts)
+    numbers = _numbers(arguments)
     return {
         row: evaluator.run(batched(system, arguments), numbers / f"{row}.json", arguments.force, row)
         for row, system in systems
@@ -160,11 +169,12 @@ def _measure(
 
 
 def _outputs(arguments: Namespace) -> list[Path]:
-    suffixes = (
-        [".md", ".png"]
-        if arguments.what in ("steps", "conversation")
-        else [".md" if "table" in arguments.what else ".png"]
-    )
+    if arguments.what.startswith("table"):
+        suffixes = [".md"]
+    elif arguments.what.startswith("figure"):
+        suffixes = [".png"]
+    else:
+        suffixes = [".md", ".png"]
     return [_numbers(arguments).with_suffix(suffix) for suffix in suffixes]
 
 
@@ -182,11 +192,10 @@ def _check_outputs(arguments: Namespace, corpus: "Corpus") -> None:
     _numbers(arguments).mkdir(parents=True, exist_ok=True)
 
 
-def _saved(values: Any, arguments: Namespace) -> Any:
-    from ..evaluation.runner import on_main
+def _save_values(values: Any, arguments: Namespace) -> None:
+    from ..evaluation.processes import on_main
 
     on_main(lambda: _write_text(_numbers(arguments) / _VALUES, json.dumps(values), arguments.force))
-    return values
 
 
 def _write(results: "tuple[str | Figure, ...]", arguments: Namespace) -> None:

@@ -16,12 +16,16 @@ from ..quantization.bitrate import expected_bitrate
 from ..quantization.segments import Bools, cap_durations, to_durations
 from ..utils import markdown_table
 from .corpus import Corpus
+from .journal import Record, read_records
 from .plots import plot_segments
 from .report import COLUMNS, results_table
-from .runner import Evaluator, Record, read_records, summarise
+from .runner import Evaluator, summarise
 from .systems import Codec
 
-_PLAIN, _GATE, _WHOLE_CAP, _OURS = "plain RVQ", "silence gate with gain", "LACE without vbr", "LACE"
+_PLAIN = "plain RVQ"
+_GATE = "silence gate with gain"
+_WHOLE_CAP = "LACE without vbr"
+_OURS = "LACE"
 _GATE_DEPTHS_DB = np.arange(0, 90, 0.25)
 _PICTURE_SECONDS = 20
 
@@ -37,8 +41,10 @@ class Gate(Codec):
         return super().describe() | {"gate_db": self.depth_db, "max_duration": self.max_duration}
 
     def encode(self, clips: list[Samples]) -> LaceTokens:
-        (clip,), plain = clips, super().encode(clips)
-        durations = to_durations(_gate(_levels(clip, self.codec), self.depth_db, self.max_duration), self.codec.device)
+        (clip,) = clips
+        plain = super().encode(clips)
+        ends = _gate(_levels(clip, self.codec), self.depth_db, self.max_duration)
+        durations = to_durations(ends, self.codec.device)
         # A run holds the codes of its middle frame, which is furthest from the speech.
         codes = plain.audio_codes[..., durations.cumsum(0) - 1 - durations // 2]
         return LaceTokens(codes, durations.expand_as(codes), plain.audio_lengths, plain.audio_scales)
@@ -50,10 +56,13 @@ def compare(codec: LaceCodecModel, evaluator: Evaluator, folder: Path, overwrite
     def path(row: str) -> Path:
         return folder / f"{row.replace(' ', '-')}.json"
 
-    rows = {_OURS: evaluator.run(Codec(codec, {"vbr": True}), path(_OURS), overwrite, _OURS)}
-    baselines = _baselines(codec, evaluator.corpus, rows[_OURS]["metrics"]["segments"]["value"])
-    rows = {row: evaluator.run(system, path(row), overwrite, row) for row, system in baselines} | rows
-    names, ours = list(evaluator.scorers), read_records(path(_OURS))
+    our_results = evaluator.run(Codec(codec, {"vbr": True}), path(_OURS), overwrite, _OURS)
+    baselines = _baselines(codec, evaluator.corpus, our_results["metrics"]["segments"]["value"])
+    rows = {row: evaluator.run(system, path(row), overwrite, row) for row, system in baselines}
+    rows[_OURS] = our_results
+
+    names = list(evaluator.metrics)
+    ours = read_records(path(_OURS))
     paired = {row: summarise(list(_differences(ours, read_records(path(row))))) for row in (_PLAIN, _GATE, _WHOLE_CAP)}
     differences = markdown_table(
         ["LACE less", *(COLUMNS[name].heading for name in names)],
@@ -74,7 +83,8 @@ def picture(codec: LaceCodecModel, corpus: Corpus) -> Figure:
 
 def _baselines(codec: LaceCodecModel, corpus: Corpus, segment_rate: float) -> Iterator[tuple[str, Codec]]:
     """From plain RVQ, each adds one thing. The gate has as many segments a second as LACE."""
-    config, ours = codec.config, codec.config.options(vbr=True)
+    config = codec.config
+    ours = codec.config.options(vbr=True)
     depth = max(int(expected_bitrate(ours, config.sizes) / config.sizes.layer_bitrate + 1e-9), 1)
     plain = {"compression_rate": 1.0, "num_quantizers": depth, "normalize": False}
     yield _PLAIN, Codec(codec, plain)
@@ -116,6 +126,6 @@ def _differences(ours: list[Record], theirs: list[Record]) -> Iterator[Record]:
 def _signed(metric: dict[str, Any] | None) -> str:
     if not metric or metric["value"] is None:
         return "failed"
-    return f"{metric['value']:+.2f}" + (
-        "" if metric["low"] is None else " ({low:+.2f} to {high:+.2f})".format(**metric)
-    )
+    if metric["low"] is None:
+        return f"{metric['value']:+.2f}"
+    return "{value:+.2f} ({low:+.2f} to {high:+.2f})".format(**metric)

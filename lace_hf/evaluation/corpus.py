@@ -44,14 +44,16 @@ class Corpus:
     ) -> None:
         if limit is not None and limit < 1:
             raise ValueError(f"The limit must be at least 1 clip, not {limit}.")
-        self.source, self.split = source, split or _default_split(source, columns)
+        self.source = source
+        self.split = split or _default_split(source, columns)
         self.all_rows = load_speech(source, self.split, columns)
         self.rows = self.all_rows.select(_spread(len(self.all_rows), limit))
 
     def describe(self) -> dict[str, Any]:
         """Results get published, so a folder is known by its last name alone."""
         hub_id = hub_id_of(self.source)
-        name, split = hub_id or Path(self.source).resolve().name, self.split and _public_id(self.split)
+        name = hub_id or Path(self.source).resolve().name
+        split = self.split and _public_id(self.split)
         return {"name": name, "hub_id": hub_id, "split": split, "clips": len(self.rows), "of": len(self.all_rows)}
 
     def ids(self) -> list[str]:
@@ -69,7 +71,8 @@ class Corpus:
         """The readable clips in order, or those among `limit` that are spread evenly."""
         read = (read_clip(row, sampling_rate) for row in self.rows.select(_spread(len(self.rows), limit)))
         clips = (clip for clip in read if isinstance(clip, Clip))
-        if (first := next(clips, None)) is None:
+        first = next(clips, None)
+        if first is None:
             raise self.nothing_readable()
         return itertools.chain([first], clips)
 
@@ -80,7 +83,8 @@ class Corpus:
 def read_clip(row: Row, sampling_rate: int) -> Clip | SkippedClip:
     """A row of a corpus with its audio, or else a warning and the reason."""
     row = row | {"id": _public_id(row["id"])}
-    if isinstance(audio := try_read(row, read_mono, sampling_rate), SkippedClip):
+    audio = try_read(row, read_mono, sampling_rate)
+    if isinstance(audio, SkippedClip):
         warn_skipped(audio.id, audio.detail)
         return audio
     return Clip(row["id"], row["speaker_id"], row["text_normalized"], audio)

@@ -23,36 +23,31 @@ def load_module(name: str, **models: Any) -> evaluate.Metric:
     return _AudioMetric(name, MetricModels(**models)) if name in SCORERS else _COST_METRICS[name]()
 
 
-def _describe(description: str | None, **features: Any) -> evaluate.MetricInfo:
-    return evaluate.MetricInfo(description=description, citation="", features=datasets.Features(features))
-
-
-def _overall(ratios: Iterable[Ratio]) -> float | None:
-    parts = list(ratios)
-    return sum(part.total for part in parts) / sum(part.weight for part in parts) if parts else None
-
-
 class _AudioMetric(evaluate.Metric):
     def __init__(self, metric: str, metric_models: MetricModels) -> None:
-        self.metric, self.scorer = metric, SCORERS[metric](metric_models)
+        self.metric = metric
+        self.clip_metric = SCORERS[metric](metric_models)
         super().__init__(config_name=metric, keep_in_memory=True)
 
     def _info(self) -> evaluate.MetricInfo:
         if self.metric in ("mos", "utmos"):
-            return _describe(self.scorer.__doc__, predictions=_AUDIO)
+            return _describe(self.clip_metric.__doc__, predictions=_AUDIO)
         references = datasets.Value("string") if self.metric == "wer" else _AUDIO
-        return _describe(self.scorer.__doc__, predictions=_AUDIO, references=references)
+        return _describe(self.clip_metric.__doc__, predictions=_AUDIO, references=references)
 
     def _compute(
         self, predictions: list[Any], sampling_rate: int, references: list[Any] | None = None
     ) -> dict[str, Any]:
-        ratios, failed = [], {}
+        ratios = []
+        failed = {}
         for index, (audio, reference) in enumerate(zip(predictions, references or predictions, strict=True)):
-            text, reference = (reference, audio) if isinstance(reference, str) else ("", reference)
+            text = ""
+            if isinstance(reference, str):
+                text = reference
+                reference = audio
             try:
-                ratios.append(
-                    self.scorer(Pair(np.asarray(audio, "f4"), np.asarray(reference, "f4"), sampling_rate, text))
-                )
+                pair = Pair(np.asarray(audio, "f4"), np.asarray(reference, "f4"), sampling_rate, text)
+                ratios.append(self.clip_metric(pair))
             except ValueError as error:
                 failed[index] = str(error)
         return {self.metric: _overall(ratios), f"{self.metric}_failed": failed}
@@ -72,10 +67,11 @@ class _Bitrate(evaluate.Metric):
         max_duration: int = 4,
         layerwise: bool = True,
     ) -> dict[str, Any]:
-        bits = [count_bits(torch.tensor([clip]), codebook_size, max_duration, layerwise) for clip in predictions]
-        return {
-            "bitrate": _overall(Ratio(n, sum(clip[0]) / frame_rate) for n, clip in zip(bits, predictions, strict=True))
-        }
+        ratios = []
+        for clip in predictions:
+            bits = count_bits(torch.tensor([clip]), codebook_size, max_duration, layerwise)
+            ratios.append(Ratio(bits, sum(clip[0]) / frame_rate))
+        return {"bitrate": _overall(ratios)}
 
 
 class _FrameRate(evaluate.Metric):
@@ -97,6 +93,15 @@ class _RealTimeFactor(evaluate.Metric):
 
     def _compute(self, predictions: list[float], references: list[float]) -> dict[str, Any]:
         return {"rtf": _overall(map(Ratio, predictions, references))}
+
+
+def _describe(description: str | None, **features: Any) -> evaluate.MetricInfo:
+    return evaluate.MetricInfo(description=description, citation="", features=datasets.Features(features))
+
+
+def _overall(ratios: Iterable[Ratio]) -> float | None:
+    parts = list(ratios)
+    return sum(part.total for part in parts) / sum(part.weight for part in parts) if parts else None
 
 
 _COST_METRICS = {"bitrate": _Bitrate, "frame_rate": _FrameRate, "rtf": _RealTimeFactor}

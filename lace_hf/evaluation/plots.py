@@ -13,8 +13,8 @@ from matplotlib.ticker import MaxNLocator
 
 from ..atomic import atomic_file
 from ..audio.samples import Samples
-from .comparisons import COSINE_EDGES
 from .report import COLUMNS, SEQUENCE_COSTS
+from .residuals import COSINE_EDGES
 
 _CURVE_STYLES = {
     "joint": ("LACE, joint", "#0072B2", "o-"),
@@ -33,7 +33,8 @@ def save_figure(figure: Figure, path: Path, overwrite: bool = False) -> None:
 
 def plot_segments(audio: Samples, sampling_rate: int, durations: torch.Tensor, frame_rate: float) -> Figure:
     """A spectrogram of `(samples,)` audio, above each layer's segments from `(layers, segments)` durations."""
-    seconds, longest = len(audio) / sampling_rate, int(durations.max())
+    seconds = len(audio) / sampling_rate
+    longest = int(durations.max())
     size = (min(max(10, 3 * seconds), 60), 4 + 0.12 * len(durations))
     figure = Figure(figsize=size, layout="constrained")
     top, bottom = figure.subplots(2, sharex=True, height_ratios=[3, 0.5 + 0.12 * len(durations)])
@@ -60,11 +61,11 @@ def plot_segments(audio: Samples, sampling_rate: int, durations: torch.Tensor, f
 
 def plot_rate_quality(points: Mapping[str, Mapping[str, Any]]) -> Figure:
     """Figure 3, from results named `curve@kbps`: a panel for each metric that was measured."""
-    scorers = _measured(points)
-    height = math.ceil(len(scorers) / 3)
-    width = math.ceil(len(scorers) / height)
+    metrics = _measured(points)
+    height = math.ceil(len(metrics) / 3)
+    width = math.ceil(len(metrics) / height)
     figure = Figure(figsize=(4.6 * width, 3.6 * height), layout="constrained")
-    for position, metric in enumerate(scorers, 1):
+    for position, metric in enumerate(metrics, 1):
         axes = figure.add_subplot(height, width, position)
         _plot_curves(axes, points, _CURVE_STYLES, "bitrate", metric)
     axes.legend(frameon=False)
@@ -73,31 +74,16 @@ def plot_rate_quality(points: Mapping[str, Mapping[str, Any]]) -> Figure:
 
 def plot_steps(points: Mapping[str, Mapping[str, Any]]) -> Figure:
     """Each metric against the aligned steps of the `curve@rate-γ` points, and against the segments of the others."""
-    scorers = _measured(points)
-    figure = Figure(figsize=(3.6 * len(scorers), 6.2), layout="constrained")
+    metrics = _measured(points)
+    figure = Figure(figsize=(3.6 * len(metrics), 6.2), layout="constrained")
     styles = {"ours": ("LACE, ours", *_CURVE_STYLES["joint"][1:])}
     styles |= {curve: _CURVE_STYLES[curve] for curve in ("dp", "single", "plain")}
-    for panels, cost in zip(figure.subplots(2, len(scorers), squeeze=False), SEQUENCE_COSTS, strict=True):
+    for panels, cost in zip(figure.subplots(2, len(metrics), squeeze=False), SEQUENCE_COSTS, strict=True):
         sweep = {name: each for name, each in points.items() if ("@rate" in name) == (cost == "steps")}
-        for axes, metric in zip(panels, scorers, strict=True):
+        for axes, metric in zip(panels, metrics, strict=True):
             _plot_curves(axes, sweep, styles, cost, metric)
     figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=len(styles), frameon=False)
     return figure
-
-
-def _plot_curves(axes: Axes, points: Mapping[str, Any], styles: Mapping[str, Sequence[str]], x: str, y: str) -> None:
-    for curve, (label, colour, style) in styles.items():
-        rows = [results["metrics"] for name, results in points.items() if name.partition("@")[0] == curve]
-        values = np.array([(row[x]["value"], row[y]["value"]) for row in rows], dtype=float).reshape(-1, 2)
-        axes.plot(COLUMNS[x].scale * values[:, 0], values[:, 1], style, color=colour, label=label, markersize=4)
-    axes.set(xlabel=COLUMNS[x].heading, ylabel=COLUMNS[y].heading)
-    axes.grid(alpha=0.3)
-
-
-def _measured(points: Mapping[str, Mapping[str, Any]]) -> list[str]:
-    if not (scorers := [name for name in COLUMNS if name in next(iter(points.values()))["setup"]["scorers"]]):
-        raise ValueError("None of the metrics is available, so there is nothing to plot.")
-    return scorers
 
 
 def plot_residual_similarity(densities: Mapping[int, list[float]]) -> Figure:
@@ -125,3 +111,20 @@ def plot_quantization_errors(errors: Mapping[str, Mapping[float, list[float]]]) 
         axes.grid(alpha=0.3, which="both")
     right.legend(frameon=False)
     return figure
+
+
+def _plot_curves(axes: Axes, points: Mapping[str, Any], styles: Mapping[str, Sequence[str]], x: str, y: str) -> None:
+    for curve, (label, colour, style) in styles.items():
+        rows = [results["metrics"] for name, results in points.items() if name.partition("@")[0] == curve]
+        values = np.array([(row[x]["value"], row[y]["value"]) for row in rows], dtype=float).reshape(-1, 2)
+        axes.plot(COLUMNS[x].scale * values[:, 0], values[:, 1], style, color=colour, label=label, markersize=4)
+    axes.set(xlabel=COLUMNS[x].heading, ylabel=COLUMNS[y].heading)
+    axes.grid(alpha=0.3)
+
+
+def _measured(points: Mapping[str, Mapping[str, Any]]) -> list[str]:
+    setup = next(iter(points.values()))["setup"]
+    metrics = [name for name in COLUMNS if name in setup["scorers"]]
+    if not metrics:
+        raise ValueError("None of the metrics is available, so there is nothing to plot.")
+    return metrics

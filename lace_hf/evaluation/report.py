@@ -40,20 +40,17 @@ SEQUENCE_COSTS = ("steps", "segments")
 
 
 def results_table(rows: Mapping[str, Mapping[str, Any]], without: Iterable[str] = SEQUENCE_COSTS) -> str:
-    """One row for each label, with notes on what could not be measured. Rows with the same letter count weights."""
+    """One row for each label, with notes on what could not be measured. Rows with the same letter share weights."""
     names = [name for name in COLUMNS if name not in without and any(name in row["metrics"] for row in rows.values())]
-    weights = [row["setup"]["system"].get("weights") for row in rows.values()]
-    letters = {digest: chr(ord("A") + index) for index, digest in enumerate(dict.fromkeys(filter(None, weights)))}
-    weight_cells = [[letters.get(digest, "")] if len(rows) > 1 and letters else [] for digest in weights]
-    table = markdown_table(
-        ["system", *["weights"] * len(weight_cells[0]), *(COLUMNS[name].heading for name in names)],
-        (
-            [escape(label), *weight_cell, *(_cell(row["metrics"].get(name), COLUMNS[name]) for name in names)]
-            for (label, row), weight_cell in zip(rows.items(), weight_cells, strict=True)
-        ),
-    )
+    letters = _weight_letters(rows)
+    headings = ["system", "weights"] if letters else ["system"]
+    headings += [COLUMNS[name].heading for name in names]
+    lines = []
+    for label, row in rows.items():
+        cells = [escape(label), letters.get(label, "")] if letters else [escape(label)]
+        lines.append(cells + [_cell(row["metrics"].get(name), COLUMNS[name]) for name in names])
     notes = dict.fromkeys(note for row in rows.values() for note in _notes(row))
-    return "\n\n".join([table, "\n".join(f"- {note}" for note in notes)])
+    return "\n\n".join([markdown_table(headings, lines), "\n".join(f"- {note}" for note in notes)])
 
 
 def describe_data(data: Mapping[str, Any]) -> str:
@@ -62,24 +59,35 @@ def describe_data(data: Mapping[str, Any]) -> str:
     return f"{count} clips of {data['name']}" + (f" ({data['split']})" if data["split"] else "")
 
 
-def _cell(metric: Mapping[str, Any] | None, column: Column) -> str:
-    def number(key: str) -> str:
-        return f"{column.scale * (metric or {})[key]:.{column.digits}f}"
+def _weight_letters(rows: Mapping[str, Mapping[str, Any]]) -> dict[str, str]:
+    """A letter for the label of each row that has weights. A single row needs none."""
+    if len(rows) < 2:
+        return {}
+    digests = {label: row["setup"]["system"].get("weights") for label, row in rows.items()}
+    distinct = list(dict.fromkeys(filter(None, digests.values())))
+    return {label: chr(ord("A") + distinct.index(digest)) for label, digest in digests.items() if digest}
 
+
+def _cell(metric: Mapping[str, Any] | None, column: Column) -> str:
     if metric is None:
         return ""
     if metric["value"] is None:
         return "failed"
-    has_interval = column.has_interval and metric["low"] is not None
-    return number("value") + (f" ({number('low')} to {number('high')})" if has_interval else "")
+
+    def number(key: str) -> str:
+        return f"{column.scale * metric[key]:.{column.digits}f}"
+
+    if column.has_interval and metric["low"] is not None:
+        return f"{number('value')} ({number('low')} to {number('high')})"
+    return number("value")
 
 
 def _notes(results: Mapping[str, Any]) -> Iterable[str]:
     yield f"Measured on {escape(describe_data(results['setup']['data']))}."
     if skipped := results.get("passed_over"):
         listed = ", ".join(f"{escape(clip['id'])} ({escape(clip['reason'])})" for clip in skipped[:_MOST_LISTED])
-        rest = f" and {len(skipped) - _MOST_LISTED:,} more" if len(skipped) > _MOST_LISTED else ""
-        yield f"Skipped {len(skipped):,} of them: {listed}{rest}."
+        more = f" and {len(skipped) - _MOST_LISTED:,} more" if len(skipped) > _MOST_LISTED else ""
+        yield f"Skipped {len(skipped):,} of them: {listed}{more}."
     if results["setup"]["system"].get("batch_size", 1) != 1:
         yield "Clips were coded in batches, and the real-time factor is that of whole batches."
     if any(metric["low"] is not None for metric in results["metrics"].values()):

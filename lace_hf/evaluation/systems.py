@@ -4,7 +4,7 @@ import time
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
 import av
@@ -16,11 +16,14 @@ from ..codec.fingerprint import VBR_VERSION, weights_digest
 from ..codec.modeling_lace_codec import LaceCodecModel
 from ..codec.tokens import LaceTokens
 from ..data.batches import encode_batch, run_batch
-from ..quantization.options import Overrides
+from ..quantization.options import Options, Overrides
 from ..quantization.segments import to_ends
 from ..tts.modeling_lace_tts import LaceTTSForCausalLM
 from .corpus import Clip, Corpus, read_clip
 from .metrics import MetricModels, Pair, Ratio, WordErrors, public_name
+
+TTS_METRICS = ("wer", "utmos", "mos", "speaker_similarity", "voice_similarity")
+"""Those that need no recording of the same words."""
 
 _OPUS_RATE = 48_000
 
@@ -71,6 +74,7 @@ class Codec:
     """A round trip through a LACE codec.
 
     Attributes:
+        options: As for `encode`. `resolved` is the frozen value that they give, with which every clip is coded.
         gain_db: The audio is scaled by this before the codec, and back after it.
         batch_size: How many clips an `Evaluator` codes together. None fills each batch by its seconds of audio.
     """
@@ -79,10 +83,10 @@ class Codec:
     options: Overrides
     gain_db: float = 0.0
     batch_size: int | None = 1
+    resolved: Options = field(init=False)
 
     def __post_init__(self) -> None:
-        # Bad options are one error now, and not a failure of every clip.
-        self.codec.config.options(**self.options)
+        object.__setattr__(self, "resolved", self.codec.config.options(**self.options))
 
     @property
     def sampling_rate(self) -> int:
@@ -90,15 +94,14 @@ class Codec:
 
     def describe(self) -> dict[str, Any]:
         config = self.codec.config
-        options = config.options(**self.options)
         return {
             "kind": "codec",
             "weights": weights_digest(self.codec),
             "backbone_config": config.backbone_config,
             "window": [config.window_seconds, config.context_seconds],
             "texture": float(config.texture),
-            "options": asdict(options),
-            "vbr_version": VBR_VERSION if options.vbr else None,
+            "options": asdict(self.resolved),
+            "vbr_version": VBR_VERSION if self.resolved.vbr else None,
             "gain_db": self.gain_db,
             "batch_size": self.batch_size,
         }
@@ -107,7 +110,7 @@ class Codec:
         return self.round_trip([clip])[0]
 
     def encode(self, clips: list[Samples]) -> LaceTokens:
-        return encode_batch(self.codec, clips, self.codec.config.options(**self.options))
+        return encode_batch(self.codec, clips, self.resolved)
 
     def round_trip(self, clips: list[Clip]) -> list[SystemOutput]:
         """Code the clips as one batch. One that the codec refuses fails alone."""
@@ -115,24 +118,30 @@ class Codec:
         return [SystemOutput([], {}, failure=each) if isinstance(each, str) else each for each in outputs]
 
     def _round_trip(self, clips: list[Samples]) -> list[SystemOutput]:
-        gain, batched, start = 10 ** (self.gain_db / 20), len(clips) > 1, time.perf_counter()
+        gain = 10 ** (self.gain_db / 20)
+        start = time.perf_counter()
         tokens = self.encode([gain * clip for clip in clips])
-        decoded = self.codec.decode(**tokens, batched=batched).audio_values[:, 0].cpu().numpy() / gain
+        decoded = self.codec.decode(**tokens, batched=len(clips) > 1).audio_values[:, 0].cpu().numpy() / gain
         rtf = (time.perf_counter() - start) * self.codec.config.frame_rate / int(tokens.durations[:, 0].sum())
-        outputs = []
-        for index, clip in enumerate(clips):
-            own = replace(tokens, **{name: tokens[name][index, None] for name in tokens})
-            own.options = tokens.options
-            seconds = int(own.durations[0, 0].sum()) / self.codec.config.frame_rate
-            costs = {
-                "bitrate": Ratio(self.codec.bitrate(own) * seconds, seconds),
-                "frame_rate": Ratio(int(own.durations.count_nonzero()) / own.durations.shape[1], seconds),
-                "steps": Ratio(int(to_ends(own.durations[0]).any(0).sum()), seconds),
-                "segments": Ratio(int(own.durations.count_nonzero()), seconds),
-                "rtf": Ratio(rtf * seconds, seconds),
-            }
-            outputs.append(SystemOutput([("", decoded[index, : len(clip)])], costs))
-        return outputs
+        return [
+            SystemOutput([("", decoded[index, : len(clip)])], self._costs(tokens, index, rtf))
+            for index, clip in enumerate(clips)
+        ]
+
+    def _costs(self, tokens: LaceTokens, index: int, rtf: float) -> dict[str, Ratio]:
+        """Those of one item of a batch."""
+        own = replace(tokens, **{name: tokens[name][index, None] for name in tokens})
+        own.options = tokens.options
+        durations = own.durations[0]
+        seconds = int(durations[0].sum()) / self.codec.config.frame_rate
+        segments = int(durations.count_nonzero())
+        return {
+            "bitrate": Ratio(self.codec.bitrate(own) * seconds, seconds),
+            "frame_rate": Ratio(segments / len(durations), seconds),
+            "steps": Ratio(int(to_ends(durations).any(0).sum()), seconds),
+            "segments": Ratio(segments, seconds),
+            "rtf": Ratio(rtf * seconds, seconds),
+        }
 
 
 @dataclass(frozen=True)
@@ -150,11 +159,16 @@ class Opus:
         Opus takes its setting as a hint, and its payload jumps where it widens its band: no exact match may exist.
         """
         audio = [clip.audio for clip in clips]
-        seconds, low, high = sum(map(len, audio)) / sampling_rate, bitrate * 0.8, bitrate * 1.4
+        seconds = sum(map(len, audio)) / sampling_rate
+        low = bitrate * 0.8
+        high = bitrate * 1.4
         while high > 1.005 * low:
             middle = cls(round((low + high) / 2), sampling_rate)
             spent = sum(8 * packet.size for samples in audio for packet in middle._encode(samples)[0]) / seconds
-            low, high = (middle.target, high) if spent < bitrate else (low, middle.target)
+            if spent < bitrate:
+                low = middle.target
+            else:
+                high = middle.target
         return cls(round(high), sampling_rate)
 
     def describe(self) -> dict[str, Any]:
@@ -164,7 +178,8 @@ class Opus:
         packets, header = self._encode(clip.audio)
         decoder: Any = av.CodecContext.create("libopus", "r")
         # From the header, the decoder learns how many samples of delay to drop.
-        decoder.extradata, decoder.options = header, {"request_sample_fmt": "flt"}
+        decoder.extradata = header
+        decoder.options = {"request_sample_fmt": "flt"}
         decoded = np.concatenate([frame.to_ndarray()[0] for packet in packets for frame in decoder.decode(packet)])
         audio = soxr.resample(decoded, _OPUS_RATE, self.sampling_rate)[: len(clip.audio)]
         bits = 8 * sum(packet.size for packet in packets)
@@ -172,14 +187,15 @@ class Opus:
 
     def _encode(self, audio: Samples) -> tuple[list[av.Packet], bytes]:
         encoder: Any = av.CodecContext.create("libopus", "w")
-        encoder.sample_rate, encoder.layout, encoder.format, encoder.bit_rate = _OPUS_RATE, "mono", "flt", self.target
+        encoder.sample_rate = _OPUS_RATE
+        encoder.layout = "mono"
+        encoder.format = "flt"
+        encoder.bit_rate = self.target
         encoder.options = {"application": "voip", "frame_duration": str(self.frame_ms), "compression_level": "10"}
         frame = av.AudioFrame.from_ndarray(soxr.resample(audio, self.sampling_rate, _OPUS_RATE)[None], "flt", "mono")
-        frame.sample_rate, frame.pts = _OPUS_RATE, 0
+        frame.sample_rate = _OPUS_RATE
+        frame.pts = 0
         return [*encoder.encode(frame), *encoder.encode(None)], encoder.extradata
-
-
-METRICS = ("wer", "utmos", "mos", "speaker_similarity", "voice_similarity")
 
 
 class TextToSpeech:
@@ -202,8 +218,12 @@ class TextToSpeech:
     ) -> None:
         if candidates < 1:
             raise ValueError(f"There must be at least 1 candidate, not {candidates}.")
-        self.model, self.processor, self.corpus = model, model.config.processor(), corpus
-        self.candidates, self.ranking_model, self.use_voice = candidates, ranking_model, use_voice
+        self.model = model
+        self.processor = model.config.processor()
+        self.corpus = corpus
+        self.candidates = candidates
+        self.ranking_model = ranking_model
+        self.use_voice = use_voice
         self.sampling_rate = model.config.codec_config.sampling_rate
         metric_models = MetricModels(asr_model=ranking_model, device=str(model.device))
         self.ranker = WordErrors(metric_models) if candidates > 1 else None
@@ -235,8 +255,8 @@ class TextToSpeech:
             return SystemOutput([], {}, failure=str(error))
         rtf = Ratio(time.perf_counter() - start, len(first) / self.sampling_rate)
         if self.candidates > 1:
-            rest = self.processor([clip.text] * (self.candidates - 1), voice, self.sampling_rate)
-            outputs.append(self.model.generate(**rest, seed=seed + 1))
+            others = self.processor([clip.text] * (self.candidates - 1), voice, self.sampling_rate)
+            outputs.append(self.model.generate(**others, seed=seed + 1))
 
         spoken = [audio.cpu().numpy() for output in outputs for audio in output["audio"]]
         segments = sum(int(output["durations"][:, 0].count_nonzero()) for output in outputs)
@@ -245,7 +265,8 @@ class TextToSpeech:
             "stopped": Ratio(100 * sum(output["stop_reasons"].count("end") for output in outputs), len(spoken)),
             "rtf": rtf,
         }
-        if (ranker := self.ranker) is None:
+        ranker = self.ranker
+        if ranker is None:
             return SystemOutput([("", spoken[0])], costs, voice)
         try:
             best = min(spoken, key=lambda audio: ranker(Pair(audio, audio, self.sampling_rate, clip.text)).total)
@@ -255,9 +276,11 @@ class TextToSpeech:
 
     def _voice(self, clip: Clip, seed: int) -> Samples:
         others = [index for index in self.utterances[clip.speaker_id] if self.ids[index] != clip.id]
-        random = np.random.default_rng(seed)
+        rng = np.random.default_rng(seed)
         while others:
-            others.remove(index := int(random.choice(others)))
-            if isinstance(other := read_clip(self.corpus.all_rows[index], self.sampling_rate), Clip):
+            index = int(rng.choice(others))
+            others.remove(index)
+            other = read_clip(self.corpus.all_rows[index], self.sampling_rate)
+            if isinstance(other, Clip):
                 return other.audio
         raise ValueError("its speaker has no other utterance")

@@ -1,4 +1,4 @@
-"""The metrics that come with pip, long clips, and scorers that do not load."""
+"""The metrics that come with pip, long clips, and metrics that do not load."""
 
 import importlib
 import sys
@@ -25,7 +25,7 @@ def noisy(audio, level=0.02):
     return audio + level * np.random.default_rng(0).standard_normal(len(audio)).astype(np.float32)
 
 
-def scorer(name):
+def clip_metric(name):
     return SCORERS[name](MetricModels())
 
 
@@ -67,7 +67,8 @@ def test_embeddings_are_resemblyzers(monkeypatch):
         "resemblyzer.audio.librosa", SimpleNamespace(feature=SimpleNamespace(melspectrogram=melspectrogram))
     )
     theirs = importlib.import_module("resemblyzer").VoiceEncoder("cpu", verbose=False)
-    ours, audio = VoiceEncoder.from_resemblyzer(), prepare(np.concatenate([ONE, OTHER]))
+    ours = VoiceEncoder.from_resemblyzer()
+    audio = prepare(np.concatenate([ONE, OTHER]))
     # Under one window, either side of where a second one begins to count, and many.
     for length in (6000, 31_519, 31_520, len(audio)):
         embedding = ours(torch.from_numpy(audio[:length])).detach()
@@ -85,12 +86,14 @@ def test_pieces_are_even_and_leave_out_only_silence():
 def test_pesq_survives_more_bursts_of_speech_than_its_library_has_room_for():
     burst = np.concatenate([noisy(np.zeros(4000, np.float32), 0.1), np.zeros(4000, np.float32)])
     clip = np.tile(burst, 80)
-    assert scorer("pesq")(Pair(clip, clip, RATE)).total == pytest.approx(4.644, abs=1e-3)
+    assert clip_metric("pesq")(Pair(clip, clip, RATE)).total == pytest.approx(4.644, abs=1e-3)
 
 
 def test_a_long_clip_counts_to_its_end_and_cannot_hide_a_dropout():
-    stoi, half = scorer("stoi"), np.resize(ONE, 21 * RATE)
-    whole, late = np.tile(half, 2), stoi(Pair(noisy(half), half, RATE)).total
+    stoi = clip_metric("stoi")
+    half = np.resize(ONE, 21 * RATE)
+    whole = np.tile(half, 2)
+    late = stoi(Pair(noisy(half), half, RATE)).total
     assert late < 0.99
     assert stoi(Pair(np.concatenate([half, noisy(half)]), whole, RATE)).total == pytest.approx((1 + late) / 2)
     with pytest.raises(ValueError, match="constant"):

@@ -83,7 +83,7 @@ class TestModules:
         assert metric.compute(predictions=[clip], references=[DEMO_TEXT], sampling_rate=24_000)["wer"] < 20
         assert metric.compute(predictions=[clip], references=["Other words."], sampling_rate=24_000)["wer"] > 100
         late = np.concatenate([clip, np.zeros(25 * 24_000, np.float32), clip])
-        assert metric.scorer.transcribe(Pair(late, late, 24_000)).lower().count("together") == 2
+        assert metric.clip_metric.transcribe(Pair(late, late, 24_000)).lower().count("together") == 2
 
     def test_wer_with_a_ctc_model(self):
         try:
@@ -159,7 +159,8 @@ def test_opus_is_matched_by_its_payload_and_comes_back_in_time(data):
     clips = list(Corpus(data).clips(24_000))[:3]
     renditions = [Opus.matched(7000, clips, 24_000)(clip) for clip in clips]
     assert 7000 <= np.mean([np.divide(*each.costs["bitrate"]) for each in renditions]) < 7210
-    (_, audio), clip = Opus(32_000, 24_000)(clips[0]).audio[0], clips[0].audio
+    _, audio = Opus(32_000, 24_000)(clips[0]).audio[0]
+    clip = clips[0].audio
     assert audio.shape == clip.shape
     assert abs(np.correlate(audio, clip[500:-500]).argmax() - 500) <= 3
 
@@ -240,7 +241,8 @@ class TestSynthesis:
 
     def test_the_best_candidate_is_scored_beside_the_single_sample_mean(self, tts, data):
         corpus = Corpus(data)
-        speaker, clips = systems.TextToSpeech(tts, corpus, candidates=5), list(corpus.clips(24_000))
+        speaker = systems.TextToSpeech(tts, corpus, candidates=5)
+        clips = list(corpus.clips(24_000))
         output = speaker(clips[0])
         lengths = [len(audio) for _, audio in output.audio]
         assert [prefix for prefix, _ in output.audio] == ["", *["single_"] * 5]

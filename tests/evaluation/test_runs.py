@@ -43,7 +43,8 @@ def evaluate(data, flags):
 @pytest.fixture
 def batches(monkeypatch):
     """The ids of each batch that a codec is given."""
-    seen, real = [], Codec.round_trip
+    seen = []
+    real = Codec.round_trip
     monkeypatch.setattr(
         Codec, "round_trip", lambda self, clips: seen.append([c.id for c in clips]) or real(self, clips)
     )

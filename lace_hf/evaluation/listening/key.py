@@ -45,8 +45,7 @@ class Key:
         raise ValueError(f"{path} is not a key that this version of `lace listen create` writes.")
 
     def _is_whole(self) -> bool:
-        return (
-            set(self.scales) <= SCALES.keys()
-            and [len(row) for row in self.clips] == [len(self.utterances)] * len(set(self.systems))
-            and len({clip for row in self.clips for clip in row}) == len(self.systems) * len(self.utterances) > 0
-        )
+        distinct = {clip for row in self.clips for clip in row}
+        has_every_clip = [len(row) for row in self.clips] == [len(self.utterances)] * len(set(self.systems))
+        are_distinct = len(distinct) == len(self.systems) * len(self.utterances)
+        return set(self.scales) <= SCALES.keys() and bool(distinct) and has_every_clip and are_distinct

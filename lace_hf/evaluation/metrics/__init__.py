@@ -1,6 +1,6 @@
 """Measures of one clip. The paper's five are computed as its toolkit VERSA does.
 
-A score is a ratio whose two parts are summed over a corpus. A scorer that cannot load raises `Unavailable`, and one
+A score is a ratio whose two parts are summed over a corpus. A metric that cannot load raises `Unavailable`, and one
 that cannot score a clip raises `ValueError`: neither ever gives a number in place of a measurement.
 """
 

@@ -14,49 +14,14 @@ from scipy.signal import resample_poly
 
 from ...audio.samples import Samples
 
-# Loading a scorer's packages and model, and saying why that failed.
-#
-# Reasons get published and errors hold local paths, so the reason names the cause and the log gets the whole error.
-
-_log = logging.getLogger(__name__)
-
-
-class Unavailable(OSError):
-    """A metric's package or model could not be loaded."""
-
-
-def public_name(model: str) -> str:
-    """A Hub id as it is, and a path by its last name alone. Results get published."""
-    return Path(model).resolve().name if Path(model).is_absolute() or Path(model).exists() else model
-
-
-def import_package(name: str) -> Any:
-    """A package that only some metrics need, so that the others work without it."""
-    # Its usual fault is a CUDA build beside a CPU build of torch, and its own error does not say so.
-    with loading("torchaudio, whose build must match torch's," if name == "torchaudio" else f"the package {name}"):
-        return importlib.import_module(name)
-
-
-@contextmanager
-def loading(what: str) -> Iterator[None]:
-    """Turn a failure in the block into `Unavailable`. `what` must be fit to publish."""
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        package = (error.name or what).partition(".")[0]
-        _log.warning("%s could not be loaded: %s", what, error)
-        raise Unavailable(f'{package} is not installed; in a clone of lace-hf, run pip install ".[eval]"') from error
-    except (OSError, ImportError, RuntimeError, ValueError) as error:
-        _log.warning("%s could not be loaded: %s", what, error)
-        source = f" in {error.name}" if isinstance(error, ImportError) and error.name else ""
-        raise Unavailable(f"{what} could not be loaded ({type(error).__name__}{source})") from error
-
-
 RATE = 16_000
 """The sampling rate of PESQ and of every scoring model."""
 
 PIECE_SECONDS = 40
-"""Bounds a scorer's memory, and leaves an utterance of LibriTTS whole, as the paper does."""
+"""Bounds a metric's memory, and leaves an utterance of LibriTTS whole, as the paper does."""
+
+
+_log = logging.getLogger(__name__)
 
 
 class Ratio(NamedTuple):
@@ -104,6 +69,40 @@ class ClipMetric:
         raise NotImplementedError
 
 
+class Unavailable(OSError):
+    """A metric's package or model could not be loaded."""
+
+
+def public_name(model: str) -> str:
+    """A Hub id as it is, and a path by its last name alone. Results get published."""
+    return Path(model).resolve().name if Path(model).is_absolute() or Path(model).exists() else model
+
+
+def import_package(name: str) -> Any:
+    """A package that only some metrics need, so that the others work without it."""
+    # Its usual fault is a CUDA build beside a CPU build of torch, and its own error does not say so.
+    with loading("torchaudio, whose build must match torch's," if name == "torchaudio" else f"the package {name}"):
+        return importlib.import_module(name)
+
+
+@contextmanager
+def loading(what: str) -> Iterator[None]:
+    """Turn a failure in the block into `Unavailable`. `what` must be fit to publish.
+
+    Reasons get published and errors hold local paths, so the reason names the cause and the log gets the whole error.
+    """
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        package = (error.name or what).partition(".")[0]
+        _log.warning("%s could not be loaded: %s", what, error)
+        raise Unavailable(f'{package} is not installed; in a clone of lace-hf, run pip install ".[eval]"') from error
+    except (OSError, ImportError, RuntimeError, ValueError) as error:
+        _log.warning("%s could not be loaded: %s", what, error)
+        source = f" in {error.name}" if isinstance(error, ImportError) and error.name else ""
+        raise Unavailable(f"{what} could not be loaded ({type(error).__name__}{source})") from error
+
+
 def check_signal(clips: list[Samples], sampling_rate: int, seconds: float) -> None:
     """Raise a `ValueError` if any of the clips is shorter than `seconds`, or silent."""
     if min(map(len, clips)) < seconds * sampling_rate:
@@ -126,7 +125,8 @@ def paired_pieces(pair: Pair, seconds: float = PIECE_SECONDS) -> list[tuple[Samp
 
     Audio that runs on is cut off where the last piece reaches `seconds`.
     """
-    length, longest = len(pair.reference), round(seconds * pair.sampling_rate)
+    length = len(pair.reference)
+    longest = round(seconds * pair.sampling_rate)
     count = math.ceil(length / longest)
     starts = [index * length // count for index in range(count)]
     spans = map(slice, starts, [*starts[1:], starts[-1] + longest])

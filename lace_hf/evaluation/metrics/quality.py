@@ -34,6 +34,9 @@ from .base import (
 # PESQ's C code has room for 50 stretches of speech, and writes past it if it finds more. A stretch and the pause
 # after it take at least 0.4 s.
 _PESQ_PIECE_SECONDS = 20
+# Distill-MOS makes one batch of a 7.68 s window for every second of its input.
+_DISTILL_PIECE_SECONDS = 20
+_UTMOS_CODE = "tarepan/SpeechMOS:v1.2.0"
 
 
 class Pesq(ClipMetric):
@@ -81,16 +84,12 @@ def _mean_over_pieces(
     scores = []
     for audio, reference in paired_pieces(pair, longest):
         check_signal([audio], pair.sampling_rate, shortest)
-        if (value := score(audio, reference, pair.sampling_rate)) is not None:
+        value = score(audio, reference, pair.sampling_rate)
+        if value is not None:
             scores.append(value)
     if not scores:
         raise ValueError("too little speech")
     return Ratio(float(np.mean(scores)))
-
-
-_UTMOS_CODE = "tarepan/SpeechMOS:v1.2.0"
-# Distill-MOS makes one batch of a 7.68 s window for every second of its input.
-_DISTILL_PIECE_SECONDS = 20
 
 
 class DistillMos(ClipMetric):
@@ -99,7 +98,8 @@ class DistillMos(ClipMetric):
     def __init__(self, models: MetricModels) -> None:
         import_package("torchaudio")
         distillmos = import_package("distillmos")
-        self.model_name, self.device = f"Distill-MOS {version('distillmos')}", models.device
+        self.model_name = f"Distill-MOS {version('distillmos')}"
+        self.device = models.device
         # It prints the path of its weights, which would end up in a table that is piped to a file.
         with loading(self.model_name), redirect_stdout(io.StringIO()):
             self.model = distillmos.ConvTransformerSQAModel().to(models.device).eval()
@@ -115,7 +115,8 @@ class Utmos(ClipMetric):
         if not models.trust_remote_code:
             raise Unavailable(f"it runs code from github.com/{_UTMOS_CODE}, which needs --trust-remote-code")
         import_package("torchaudio")
-        self.model_name, self.device = _UTMOS_CODE, models.device
+        self.model_name = _UTMOS_CODE
+        self.device = models.device
         with loading(_UTMOS_CODE):
             self.model = torch.hub.load(_UTMOS_CODE, "utmos22_strong", trust_repo=True).to(models.device).eval()
 
@@ -147,7 +148,8 @@ class WordErrors(ClipMetric):
     def __call__(self, pair: Pair) -> Ratio:
         text = pair.text
         if not text and self.references is not None:
-            if (key := zlib.crc32(pair.reference.tobytes())) not in self.references:
+            key = zlib.crc32(pair.reference.tobytes())
+            if key not in self.references:
                 self.references[key] = self.transcribe(pair._replace(audio=pair.reference))
             text = self.references[key]
         if not BasicTextNormalizer()(text).strip():

@@ -12,9 +12,10 @@ from torchaudio.functional import loudness
 
 from lace_hf.audio.reader import AudioReader
 from lace_hf.audio.writer import AudioWriter
-from lace_hf.evaluation.listening import creation
+from lace_hf.evaluation.listening import stimuli
 from lace_hf.evaluation.listening.key import Key
-from lace_hf.evaluation.listening.scores import checksum, holm, rating_files, score_test, summarise
+from lace_hf.evaluation.listening.results import holm, score_test, summarise
+from lace_hf.evaluation.listening.scores import checksum, rating_files
 from tests.helpers.listening import listen, write_systems
 from tests.helpers.signals import speech
 
@@ -36,7 +37,8 @@ def create(tmp_path):
 class TestCreate:
     def test_nothing_that_raters_get_tells_the_systems_apart(self, create, systems, tmp_path):
         (systems[1] / "quokka.flac").chmod(0o600)
-        key, folder = create(*systems, "--reference", systems[0]), tmp_path / "test"
+        key = create(*systems, "--reference", systems[0])
+        folder = tmp_path / "test"
         files = {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
         everything = b"".join(files.values()) + str([path.relative_to(folder) for path in files]).encode()
         assert [
@@ -59,7 +61,8 @@ class TestCreate:
         assert os.name != "posix" or not any(path.stat().st_mode & 0o077 for path in (folder, tmp_path / "test.json"))
 
     def test_files_are_made_in_the_order_of_their_random_names(self, create, systems, monkeypatch):
-        made, write = [], AudioWriter.write
+        made = []
+        write = AudioWriter.write
         monkeypatch.setattr(AudioWriter, "write", lambda self, chunks: made.append(self.name) or write(self, chunks))
         create(*systems, "--reference", systems[0])
         assert made == ["volume.wav", *sorted(made[1:])]
@@ -103,8 +106,10 @@ class TestCreate:
 
 
 def odd_clips():
-    voice, rng = speech(72_000).numpy(), np.random.default_rng(0)
-    click, time = np.eye(1, len(voice), 30_000)[0], np.arange(len(voice)) / 24_000
+    voice = speech(72_000).numpy()
+    rng = np.random.default_rng(0)
+    click = np.eye(1, len(voice), 30_000)[0]
+    time = np.arange(len(voice)) / 24_000
     return {
         "silence": 0 * voice,
         "dither": rng.integers(-1, 2, len(voice)) / 32_768,
@@ -154,7 +159,8 @@ class TestLimits:
     @pytest.fixture
     def decoded(self, monkeypatch):
         """The seconds of each chunk that is decoded."""
-        seconds, chunks = [], AudioReader.chunks
+        seconds = []
+        chunks = AudioReader.chunks
 
         def counted(self):
             for chunk in chunks(self):
@@ -181,7 +187,7 @@ class TestLimits:
         assert len(create(*systems).utterances) == 2
 
     def test_too_long_a_test_is_refused_by_its_headers(self, create, systems, decoded, monkeypatch):
-        monkeypatch.setattr(creation, "LONGEST_TEST_HOURS", 4 / 3600)
+        monkeypatch.setattr(stimuli, "LONGEST_TEST_HOURS", 4 / 3600)
         with pytest.raises(SystemExit, match="Take fewer --utterances"):
             create(*systems)
         assert decoded == []
@@ -223,12 +229,14 @@ class TestScore:
 
     def test_figures_are_those_of_the_raters_means(self):
         scores = np.random.default_rng(0).integers(1, 6, (9, 3, 7))
-        summary, means = summarise(scores, "xyz"), scores.mean(2).T
+        summary = summarise(scores, "xyz")
+        means = scores.mean(2).T
         low, high = stats.ttest_1samp(means[1], 0).confidence_interval()
         assert summary["means"][1] == pytest.approx(
             {"system": "y", "mean": (low + high) / 2, "margin": (high - low) / 2}
         )
-        pair, expected = summary["pairs"][1], stats.ttest_rel(means[0], means[2])
+        pair = summary["pairs"][1]
+        expected = stats.ttest_rel(means[0], means[2])
         assert (pair["systems"], pair["t"], pair["p"]) == (["x", "z"], *map(pytest.approx, expected))
         assert pair["p_by_utterance"] == pytest.approx(stats.ttest_rel(*scores.mean(0)[[0, 2]]).pvalue)
         assert holm([0.04, 0.01, None, 0.03, 0.6]) == pytest.approx([0.12, 0.05, None, 0.12, 1])
@@ -307,7 +315,8 @@ class TestScore:
         (folder / "<img src=x>\x1b[2J.json").write_text("")
         command = ["score", folder, folder / "1.json", "--key", tmp_path / "key.json", "--force", "--json"]
         listen(*command, tmp_path / "out.json")
-        printed, written = capsys.readouterr().out, (tmp_path / "out.json").read_text()
+        printed = capsys.readouterr().out
+        written = (tmp_path / "out.json").read_text()
         assert r"| \<b\>one\</b\> | two \| 2 | +2.00 ± 6.35 | 4.00 | 0.16 |" in printed
         assert r"\<img src=x\>\\x1b\[2J.json is left out" in printed
         assert json.loads(written)["scales"]["mos"]["scores"]["2"] == [[4, 3], [3, 1]]

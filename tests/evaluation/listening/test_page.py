@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 from lace_hf.evaluation.listening.key import Key
-from lace_hf.evaluation.listening.scores import rating_files, score_test
+from lace_hf.evaluation.listening.results import score_test
+from lace_hf.evaluation.listening.scores import rating_files
 from tests.helpers.listening import chromium, listen, write_systems
 
 UNLOCKED = "#scores [aria-disabled=false]:visible"
@@ -190,7 +191,8 @@ def test_the_browser_renames_a_download_whose_name_is_taken(open_page, downloads
 
 @pytest.mark.parametrize("script", [NO_STORAGE, FULL_STORAGE], ids=["forbidden", "full"])
 def test_without_storage_the_page_warns_and_keeps_every_rater(open_page, downloads, script):
-    page, dialogs = begin(open_page(script), "Ann"), []
+    page = begin(open_page(script), "Ann")
+    dialogs = []
     assert page.is_visible("#unstored")
     rate(page, [5])
     page.press("#leave", "Enter")
