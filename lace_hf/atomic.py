@@ -43,7 +43,8 @@ def check_free(path: str | os.PathLike[str], overwrite: bool, inputs: Iterable[P
 
 def check_not_an_input(target: PathOrFile, inputs: Iterable[PathOrFile]) -> None:
     """Raise if `target` is one of these files, under any name."""
-    if (own := status_of(target)) is not None and stat.S_ISREG(own.st_mode):
+    own = status_of(target)
+    if own is not None and stat.S_ISREG(own.st_mode):
         for other in map(status_of, inputs):
             if other is not None and os.path.samestat(own, other):
                 raise ValueError(f"{name_of(target)} is an input too. Choose another name for the output.")
@@ -135,14 +136,18 @@ def keep_private(path: Path, sources: Iterable[PathOrFile]) -> None:
     shared = set(path.resolve().parents)
     closed = 0
     for source in sources:
-        if (status := status_of(source)) is None or not (stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)):
+        status = status_of(source)
+        if status is None or not (stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)):
             continue
         above = set(Path(source).resolve().parents) - shared if isinstance(source, str | os.PathLike) else set()
-        to_read = stat.S_IROTH | stat.S_IXOTH * stat.S_ISDIR(status.st_mode)
+        to_read = stat.S_IROTH | stat.S_IXOTH if stat.S_ISDIR(status.st_mode) else stat.S_IROTH
         for each, needed in [(status, to_read), *((folder.stat(), stat.S_IXOTH) for folder in above)]:
             for_others = each.st_mode & needed == needed
             for_group = each.st_mode >> 3 & needed == needed if each.st_gid == own.st_gid else for_others
-            closed |= stat.S_IRWXO * (not for_others) | stat.S_IRWXG * (not for_group)
+            if not for_others:
+                closed |= stat.S_IRWXO
+            if not for_group:
+                closed |= stat.S_IRWXG
     if own.st_mode & closed:
         path.chmod(stat.S_IMODE(own.st_mode) & ~closed)
 
@@ -176,8 +181,10 @@ def _sweep(folder: Path) -> None:
             if scratch.name.startswith(_OWN_PREFIX) and (scratch / _CONTENT).exists():
                 with FileLock(scratch / _LOCK, blocking=False):
                     pass
-            elif (
-                time.time() < max(each.stat().st_mtime for each in (scratch, *scratch.rglob("*"))) + _ABANDONED_SECONDS
-            ):
+            elif time.time() < _last_change(scratch) + _ABANDONED_SECONDS:
                 continue
             shutil.rmtree(scratch)
+
+
+def _last_change(folder: Path) -> float:
+    return max(each.stat().st_mtime for each in (folder, *folder.rglob("*")))

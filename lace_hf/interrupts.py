@@ -42,8 +42,10 @@ def interrupts_held() -> Iterator[None]:
     try:
         with ExitStack() as handlers:
             _state.is_holding = True
-            for number in STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ():
-                if callable(handler := signal.getsignal(number)):
+            gets_signals = threading.current_thread() is threading.main_thread()
+            for number in STOP_SIGNALS if gets_signals else ():
+                handler = signal.getsignal(number)
+                if callable(handler):
                     handlers.callback(signal.signal, number, handler)
                     signal.signal(number, functools.partial(_handle, handler))
             yield

@@ -19,6 +19,8 @@ from ..quantization.options import OPTION_NAMES, OptionFields, Overrides
 if TYPE_CHECKING:
     import torch
 
+PIPE = "-"
+
 Action = Callable[[argparse.Namespace], None]
 """What a command does. A command is a function that adds its arguments to a parser and returns its action.
 
@@ -69,6 +71,12 @@ def device_named(text: str) -> "torch.device":
         raise argparse.ArgumentTypeError(f"torch has no device {text!r} on this machine") from None
 
 
+def add_batch_size(parser: argparse.ArgumentParser) -> None:
+    """Add `--batch-size`, which is None unless it is given."""
+    hint = "code N clips together; 1 is exact (default: 1 on a CPU, and batches by seconds of audio on a GPU)"
+    parser.add_argument("--batch-size", type=_at_least_one, metavar="N", help=hint)
+
+
 def add_codec_options(parser: argparse.ArgumentParser) -> None:
     """Add a flag for each option, under its name in the config."""
     group = parser.add_argument_group("compression (the defaults are the model's)")
@@ -109,19 +117,10 @@ def _option_value(text: str) -> Any:
     return numbers if len(numbers) > 1 else numbers[0]
 
 
-def add_batch_size(parser: argparse.ArgumentParser) -> None:
-    """Add `--batch-size`, which is None unless it is given."""
-    hint = "code N clips together; 1 is exact (default: 1 on a CPU, and batches by seconds of audio on a GPU)"
-    parser.add_argument("--batch-size", type=_at_least_one, metavar="N", help=hint)
-
-
 def _at_least_one(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, not {text!r}")
     return int(text)
-
-
-PIPE = "-"
 
 
 def input_of(argument: str) -> Path | BinaryIO:

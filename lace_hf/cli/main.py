@@ -2,6 +2,7 @@
 
 import argparse
 import difflib
+import re
 
 from .. import __version__
 from ..utils import one_line_errors
@@ -31,9 +32,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
         arguments.overrides = [*arguments.overrides, *(word for word in unknown if not word.startswith("-"))]
         unknown = [word for word in unknown if word.startswith("-")]
     if unknown:
-        flags = [word.strip("[],") for word in arguments.parser.format_help().split() if word.lstrip("[")[:2] == "--"]
-        close = difflib.get_close_matches(unknown[0].partition("=")[0], flags, n=1)
-        arguments.parser.error(f"unknown argument {unknown[0]}" + (f". Did you mean {close[0]}?" if close else ""))
+        arguments.parser.error(_unknown_argument(unknown[0], arguments.parser))
     if "device" in arguments:
         try:
             arguments.device = device_named(arguments.device)
@@ -51,3 +50,9 @@ def execute(arguments: argparse.Namespace) -> None:
 def run(argv: list[str]) -> None:
     """Run the command that `argv` gives."""
     execute(parse(argv))
+
+
+def _unknown_argument(word: str, parser: argparse.ArgumentParser) -> str:
+    flags = re.findall(r"--[\w-]+", parser.format_help())
+    close = difflib.get_close_matches(word.partition("=")[0], flags, n=1)
+    return f"unknown argument {word}. Did you mean {close[0]}?" if close else f"unknown argument {word}"

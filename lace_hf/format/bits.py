@@ -5,6 +5,17 @@ from numpy.typing import NDArray
 
 from ..utils import jit
 
+Ends = NDArray[np.bool_]
+
+GAIN_BITS = 24
+"""The most that a change of gain takes."""
+
+_MOST_NUMBER_BYTES = 8
+_LONGEST_RUN = 8
+_MOST_COUNTED = 1024
+# No choice is less likely than 1 in `_MOST_COUNTED`, and the interval may lose its precision once in a while.
+_MOST_BYTES_PER_CHOICE = 4
+
 
 def bit_width(num_values: int) -> int:
     """The whole bits that it takes to store one of `num_values` values."""
@@ -29,20 +40,12 @@ def unpack(data: bytes, count: int, width: int) -> NDArray[np.int64]:
     return np.packbits(bits).view(">u4").astype(np.int64)
 
 
-# Durations near their entropy: whether each frame ends a segment, through an adaptive binary arithmetic coder.
-#
-# It uses integers alone, so every machine gives the same bytes. Any bytes decode to valid segments.
-
-Ends = NDArray[np.bool_]
-
-_LONGEST_RUN = 8
-_MOST_COUNTED = 1024
-# No choice is less likely than 1 in `_MOST_COUNTED`, and the interval may lose its precision once in a while.
-_MOST_BYTES_PER_CHOICE = 4
-
-
 def pack_ends(ends: Ends, max_duration: int) -> bytes:
-    """The bytes of `(streams, layers, frames)` segment ends, whose segments have at most `max_duration` frames."""
+    """The bytes of `(streams, layers, frames)` segment ends, whose segments have at most `max_duration` frames.
+
+    Whether each frame ends a segment goes through an adaptive binary arithmetic coder. That uses integers alone, so
+    every machine gives the same bytes. Any bytes decode to valid segments.
+    """
     data = np.zeros(_MOST_BYTES_PER_CHOICE * ends.size + 1, np.uint8)
     size = _code(np.array(ends, order="C"), data, max_duration, True)
     if size < 0:
@@ -61,7 +64,10 @@ def unpack_ends(data: bytes, shape: tuple[int, int, int], max_duration: int) -> 
 def _code(ends: Ends, data: NDArray[np.uint8], max_duration: int, is_packing: bool) -> int:
     """Fill `data` from `ends`, or `ends` from `data`. One function does both, so that their models cannot differ."""
     counts = np.ones((_LONGEST_RUN, 3, 2), np.int64)
-    low, high, value, size = 0, 0xFFFFFFFF, 0, 0
+    low = 0
+    high = 0xFFFFFFFF
+    value = 0
+    size = 0
     for place in range(4):
         value = value << 8 | _byte(data, place)
     for stream in ends:
@@ -80,14 +86,19 @@ def _code(ends: Ends, data: NDArray[np.uint8], max_duration: int, is_packing: bo
                     middle = low + (high - low) * seen[1] // (seen[0] + seen[1])
                     if not is_packing:
                         layer[frame] = value <= middle
-                    low, high = (low, middle) if layer[frame] else (middle + 1, high)
+                    if layer[frame]:
+                        high = middle
+                    else:
+                        low = middle + 1
                     seen[int(layer[frame])] += 2
                     if seen[0] + seen[1] > _MOST_COUNTED:
-                        seen[0], seen[1] = (seen[0] + 1) // 2, (seen[1] + 1) // 2
+                        seen[0] = (seen[0] + 1) // 2
+                        seen[1] = (seen[1] + 1) // 2
                     while low >> 24 == high >> 24:
                         if is_packing:
                             data[size] = low >> 24
-                        low, high = (low & 0xFFFFFF) << 8, (high & 0xFFFFFF) << 8 | 0xFF
+                        low = (low & 0xFFFFFF) << 8
+                        high = (high & 0xFFFFFF) << 8 | 0xFF
                         value = (value & 0xFFFFFF) << 8 | _byte(data, size + 4)
                         size += 1
                 run = 0 if layer[frame] else run
@@ -102,12 +113,11 @@ def _byte(data: NDArray[np.uint8], place: int) -> int:
     return int(data[place]) if place < len(data) else 0
 
 
-_MOST_NUMBER_BYTES = 8
-
-
 def number(value: int) -> bytes:
     """Seven bits to a byte, the lowest first. The top bit says that another byte follows (LEB128)."""
-    return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + number(value >> 7)
+    if value < 0x80:
+        return bytes([value])
+    return bytes([value & 0x7F | 0x80]) + number(value >> 7)
 
 
 def sized(data: bytes) -> bytes:
@@ -123,7 +133,8 @@ class Fields:
     """Reads such fields in turn. One that is cut short is a `ValueError`."""
 
     def __init__(self, data: bytes) -> None:
-        self.data, self.position = data, 0
+        self.data = data
+        self.position = 0
 
     @property
     def left(self) -> int:
@@ -149,10 +160,6 @@ class Fields:
 
     def text(self) -> str:
         return self.sized().decode()
-
-
-GAIN_BITS = 24
-"""The most that a change of gain takes."""
 
 
 def token_bits(codebook_size: int, max_duration: int, layerwise: bool, ends: Ends) -> int:

@@ -16,12 +16,6 @@ MAX_EXPANSION = 30_000
 
 _SAMPLES_ALWAYS_ALLOWED = 2**23
 
-
-def most_samples(num_bytes: int, max_expansion: float = MAX_EXPANSION) -> float:
-    """The samples, over all channels, that a file of this size may ask for."""
-    return _SAMPLES_ALWAYS_ALLOWED + max_expansion * num_bytes
-
-
 MAGIC = b"LACE"
 DEPTHS = ("16", "24", "32", "float")
 NO_CODE = -1
@@ -45,6 +39,11 @@ _LIMITS = {
 }
 
 
+def most_samples(num_bytes: int, max_expansion: float = MAX_EXPANSION) -> float:
+    """The samples, over all channels, that a file of this size may ask for."""
+    return _SAMPLES_ALWAYS_ALLOWED + max_expansion * num_bytes
+
+
 class LaceFileError(ValueError):
     """The bytes are not a whole .lace file that this release can read."""
 
@@ -58,7 +57,7 @@ class Header:
         fingerprint: That of the model's tokens, in hexadecimal.
         model: A bundled model's name, a Hub id as `owner/name@commit`, or empty for a local model.
         pairs: The channels, counted from 0, that may be mixed with each other before they are coded.
-        chunk_frames: If the audio was coded live, the length of its chunks. A decoder then waits for no more.
+        chunk_frames: If the audio was streamed, the length of its chunks. A decoder then waits for no more.
         has_gains: Whether blocks hold a gain for each frame. That is all that version 3 adds to version 2.
     """
 

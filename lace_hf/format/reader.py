@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 from . import version1
 from .contents import MAGIC, Block, Damage, Header, LaceFileError, Trailer
-from .records import VERSIONS, Version2
+from .payloads import VERSIONS
+from .records import Version2
 from .scanner import Readable, Scanner
 from .version1 import Version1
 
@@ -23,7 +24,8 @@ class LaceReader:
     """
 
     def __init__(self, stream: Readable, name: str = "The file") -> None:
-        self.name, self._scanner = name, Scanner(stream)
+        self.name = name
+        self._scanner = Scanner(stream)
         lead = self._scanner.get(0, len(version1.LEAD))
         try:
             self._file: Version1 | Version2 = (
@@ -38,7 +40,8 @@ class LaceReader:
             self._check_single()
             raise LaceFileError(f"{name} {_why_no_header(lead)}.")
         self.header: Header = self._file.header
-        self.version, self.tags = self._file.version, self._file.tags
+        self.version = self._file.version
+        self.tags = self._file.tags
 
     @property
     def trailer(self) -> Trailer | None:
@@ -72,7 +75,8 @@ class LaceReader:
 
     def seconds(self, damage: Damage) -> tuple[float, float | None]:
         """When the damage starts and stops. Rounded outwards, they serve as the `end` and `start` of the rest."""
-        start, rate = damage.start, self.header.frame_rate
+        start = damage.start
+        rate = self.header.frame_rate
         stop = None if damage.stop is None else math.ceil(100 * damage.stop / rate - 1e-6) / 100
         return math.floor(100 * start / rate + 1e-6) / 100, stop
 
@@ -81,7 +85,9 @@ class LaceReader:
         start, stop = self.seconds(damage)
         if damage.stop == damage.start:
             return f"at {start:.2f} s: {damage.reason}"
-        return (f"after {start:.2f} s" if stop is None else f"from {start:.2f} to {stop:.2f} s") + f": {damage.reason}"
+        if stop is None:
+            return f"after {start:.2f} s: {damage.reason}"
+        return f"from {start:.2f} to {stop:.2f} s: {damage.reason}"
 
     def error(self, damage: Damage) -> LaceFileError:
         """The error to raise for this damage."""
@@ -97,7 +103,8 @@ class LaceReader:
         """Read to the end. Files that were joined may differ in model, rate and channels, so they make no one audio."""
         while self._scanner.reaches(self.bytes_read + 1):
             self._scanner.release(self.bytes_read)
-        if (second := self._scanner.second_file) is not None:
+        second = self._scanner.second_file
+        if second is not None:
             raise LaceFileError(
                 f"{self.name} is several .lace files that were joined. Take them apart, and decode each: "
                 f"`head -c {second}` gives the first, and `tail -c +{second + 1}` the rest."
@@ -107,6 +114,7 @@ class LaceReader:
 def _why_no_header(lead: bytes) -> str:
     if not lead or not MAGIC.startswith(lead[: len(MAGIC)]):
         return f"is not a .lace file: it does not start with {MAGIC.decode()}"
-    if (version := int.from_bytes(lead[len(MAGIC) :], "little")) > max(VERSIONS):
+    version = int.from_bytes(lead[len(MAGIC) :], "little")
+    if version > max(VERSIONS):
         return f"has format version {version}. It is damaged, or needs a newer lace-hf"
     return "is truncated or damaged: it has no whole header"

@@ -25,7 +25,10 @@ class Scanner:
     """
 
     def __init__(self, stream: Readable) -> None:
-        self._stream, self._held, self._start, self._failed = stream, bytearray(), 0, 0
+        self._stream = stream
+        self._held = bytearray()
+        self._start = 0
+        self._failed = 0
         self.second_file: int | None = None
         self._has_begun = False
 
@@ -68,7 +71,8 @@ class Scanner:
 
     def _stop_at_lead(self, offset: int) -> None:
         if self._has_begun and (match := _LEAD.search(self._held, offset)):
-            self.second_file, offset = self._start + match.start(), match.start()
+            self.second_file = self._start + match.start()
+            offset = match.start()
             del match  # It keeps the array from being resized.
             del self._held[offset:]
 

@@ -24,7 +24,8 @@ class Version1:
     version = 1
 
     def __init__(self, scanner: Scanner) -> None:
-        self._scanner, self.tags = scanner, dict[str, str]()
+        self._scanner = scanner
+        self.tags = dict[str, str]()
         self.header: Header | None = None
         self.trailer: Trailer | None = None
         fixed = scanner.get(0, _FIELDS.size)
@@ -33,7 +34,8 @@ class Version1:
         if len(data) == self.position and zlib.crc32(data[:-4]) == int.from_bytes(data[-4:], "little"):
             _, rate, channels, num_samples, *sizes, self._block_frames, fingerprint, _ = _FIELDS.unpack(fixed)
             values: list[Any] = [rate, channels, *sizes, fingerprint.hex(), data[_FIELDS.size : -4].decode("ascii")]
-            self.header, self.trailer = Header(*values), Trailer(num_samples)
+            self.header = Header(*values)
+            self.trailer = Trailer(num_samples)
             scanner.begin(self.position)
             self._num_frames = self.header.frames_of(num_samples)
             if not 1 <= self._block_frames <= self.header.max_block_frames:
@@ -41,10 +43,13 @@ class Version1:
 
     def contents(self, header: Header) -> Iterator[Block | Damage]:
         """Yield the blocks in order, and the damage between them."""
-        scanner, frame, search_from = self._scanner, 0, self.position
+        scanner = self._scanner
+        frame = 0
+        search_from = self.position
         while frame < self._num_frames:
             # Going by the lengths, a damaged one would hide all the blocks after it.
-            if (found := scanner.find(_MARKER, search_from)) is None:
+            found = scanner.find(_MARKER, search_from)
+            if found is None:
                 yield Damage(frame, None, "it is truncated, or its end is damaged")
                 return
             scanner.release(found)
@@ -57,18 +62,22 @@ class Version1:
                 continue
             if block.start > frame or found != self.position:
                 yield Damage(frame, block.start, "a block fails its checks")
-            frame, self.position, search_from = block.stop, stop, stop
+            frame = block.stop
+            self.position = stop
+            search_from = stop
             yield block
 
     def _read_block(self, position: int, earliest: int, header: Header) -> tuple[Block, int]:
         _, index, size, checksum = _BLOCK.unpack(self._scanner.get(position, _BLOCK.size).ljust(_BLOCK.size, b"\xff"))
-        start, stop = index * self._block_frames, position + _BLOCK.size + size
+        start = index * self._block_frames
+        stop = position + _BLOCK.size + size
         num_frames = min(self._block_frames, self._num_frames - start)
         if start < earliest or num_frames < 1 or size > _largest_payload(header, num_frames):
             raise ValueError("its number or its length is wrong")
         if not self._scanner.reaches(stop):
             raise ValueError("it is cut short")
-        if zlib.crc32(payload := self._scanner.get(position + _BLOCK.size, size), index) != checksum:
+        payload = self._scanner.get(position + _BLOCK.size, size)
+        if zlib.crc32(payload, index) != checksum:
             self._scanner.count_failure(size)
             raise ValueError("its checksum is wrong")
         return _unpack_block(payload, start, num_frames, header), stop
@@ -80,14 +89,16 @@ def _largest_payload(header: Header, num_frames: int) -> int:
 
 
 def _unpack_block(payload: bytes, start: int, num_frames: int, header: Header) -> Block:
-    code_bits, duration_bits = bit_width(header.codebook_size), bit_width(header.max_duration)
+    code_bits = bit_width(header.codebook_size)
+    duration_bits = bit_width(header.max_duration)
     shape = (header.channels, header.num_quantizers, num_frames)
     segmentations = header.num_quantizers if header.layerwise else 1
     codes_start = 2 * header.channels * segmentations
     counts = np.frombuffer(payload[:codes_start], "<u2").astype(np.int64).reshape(header.channels, segmentations)
     if counts.max() > num_frames or counts.min() * header.max_duration < num_frames:
         raise ValueError("a segment count is impossible")
-    num_codes, num_durations = int(np.broadcast_to(counts, shape[:2]).sum()), int(counts[counts < num_frames].sum())
+    num_codes = int(np.broadcast_to(counts, shape[:2]).sum())
+    num_durations = int(counts[counts < num_frames].sum())
     durations_start = codes_start + packed_size(num_codes, code_bits)
     if len(payload) != durations_start + packed_size(num_durations, duration_bits):
         raise ValueError("the segment counts do not fit the length")
@@ -102,6 +113,7 @@ def _unpack_block(payload: bytes, start: int, num_frames: int, header: Header) -
     if codes.max() >= header.codebook_size:
         raise ValueError("a code is outside the codebook")
     durations = np.broadcast_to(durations, (*shape[:2], durations.shape[-1]))
-    spans, ends = durations[durations > 0], np.zeros(shape, bool)
+    spans = durations[durations > 0]
+    ends = np.zeros(shape, bool)
     ends.flat[spans.cumsum() - 1] = True
     return Block(start, codes.repeat(spans).reshape(shape), ends)

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from lace_hf.format.contents import Block, Damage, Trailer, most_samples
+from lace_hf.format.payloads import pack_block, unpack_block
 from lace_hf.format.reader import LaceReader
-from lace_hf.format.records import pack_block, unpack_block
 from tests.helpers.version2_files import BLOCKS, HEADER, file_of
 
 WITH_GAINS = replace(HEADER, has_gains=True)
