@@ -6,7 +6,7 @@ import math
 import os
 import select
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -15,10 +15,10 @@ from .interrupts import held_interrupt, wait_for
 
 PathOrFile = str | os.PathLike[str] | BinaryIO
 
-HASH_BYTES = 8
+_HASH_BYTES = 8
 _CHUNK = 2**16
-_OVERLAP = 256
 _LARGEST_PIPE = 2**20
+_STANDARD_STREAMS = {"<stdin>": "standard input", "<stdout>": "standard output"}
 
 
 def is_path(place: object) -> bool:
@@ -29,11 +29,7 @@ def is_path(place: object) -> bool:
 def name_of(place: PathOrFile) -> str:
     """What messages call a path or a file object."""
     name = place if is_path(place) else getattr(place, "name", None)
-    return (
-        {"<stdin>": "standard input", "<stdout>": "standard output"}.get(str(name), str(name))
-        if is_path(name)
-        else "the data"
-    )
+    return _STANDARD_STREAMS.get(str(name), str(name)) if is_path(name) else "the data"
 
 
 def status_of(place: PathOrFile) -> os.stat_result | None:
@@ -52,19 +48,15 @@ class Input:
     Attributes:
         label: What messages call it.
         patience: For how many seconds after an interrupt a pipe may still bring its end.
-        watchers: Each gets the position and the bytes of every read. Those begin with the 256 that come before
-            it, so that a short pattern is always seen whole.
     """
 
     def __init__(self, stream: BinaryIO, name: str) -> None:
         self.label = name
+        self.patience = 0.0
         self._stream = stream
         self._start = stream.tell() if self.seekable() else 0
-        self.watchers: list[Callable[[int, bytes], None]] = []
         self._position = 0
-        self._hash = hashlib.blake2b(digest_size=HASH_BYTES)
-        self._overlap = b""
-        self.patience = 0.0
+        self._hash = hashlib.blake2b(digest_size=_HASH_BYTES)
         self._interrupted_at = math.inf
         self._last_bytes: io.BytesIO | None = None
         self._size = self.size() if self.seekable() else 0
@@ -79,39 +71,32 @@ class Input:
         return hasattr(self._stream, "seekable") and self._stream.seekable()
 
     def read(self, size: int) -> bytes:
-        """Up to `size` bytes, and none only at the end. On a pipe it does not wait for more than have arrived."""
-        data = self._read(size) if self.seekable() else self._read_pipe(size)
-        if self.watchers:
-            seen = self._overlap + data
-            for watcher in self.watchers:
-                watcher(self._position - len(self._overlap), seen)
-            self._overlap = seen[-_OVERLAP:]
-        self._position += len(data)
-        if not self.seekable():
+        """`size` bytes, or fewer at the end. On a pipe it does not wait for more than have arrived."""
+        if self.seekable():
+            data = self._read(size)
+            while len(data) < size and (more := self._read(size - len(data))):
+                data += more
+        else:
+            data = self._read_pipe(size)
             self._hash.update(data)
+        self._position += len(data)
         return data
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         """The new position, or -1 as in C: FFmpeg tries positions that do not exist."""
         if not self.seekable():
             return -1
+        if whence == os.SEEK_SET:
+            offset += self._start
         try:
-            self._position = self._stream.seek(offset + self._start * (whence == os.SEEK_SET), whence) - self._start
+            self._position = self._stream.seek(offset, whence) - self._start
         except (OSError, ValueError, OverflowError):
             return -1
-        if self.watchers and self._position >= 0:
-            self._stream.seek(self._start + max(self._position - _OVERLAP, 0))
-            self._overlap = self._stream.read(min(self._position, _OVERLAP))
-            self._stream.seek(self._start + self._position)
         return self._position
 
     def read_at(self, position: int, size: int) -> bytes:
         """`size` bytes of a file, or fewer at its end. A pipe gives none. This moves the position."""
-        data = b""
-        if self.seek(position) >= 0:
-            while len(data) < size and (more := self.read(size - len(data))):
-                data += more
-        return data
+        return self.read(size) if self.seek(position) >= 0 else b""
 
     def tell(self) -> int:
         return self._position
@@ -120,12 +105,9 @@ class Input:
         """The number of bytes. This moves to the end."""
         if self.seekable():
             return self.seek(0, os.SEEK_END)
-        self.skip_to_end()
-        return self._position
-
-    def skip_to_end(self) -> None:
         while self.read(_CHUNK):
             pass
+        return self._position
 
     def content_hash(self) -> str:
         """A short hash of all the bytes, in hexadecimal. This moves to the end."""
@@ -146,7 +128,8 @@ class Input:
 
     def _read_pipe(self, size: int) -> bytes:
         if self._last_bytes is None:
-            if not held_interrupt() and (data := wait_for(lambda: self._read(size), None)) is not None:
+            data = None if held_interrupt() else wait_for(lambda: self._read(size), None)
+            if data is not None:
                 return data
             self._interrupted_at = min(self._interrupted_at, time.monotonic())
             left = max(self._interrupted_at + self.patience - time.monotonic(), 0)

@@ -14,8 +14,6 @@ _VIDEO = ".3g2 .3gp .avi .flv .m2ts .m4v .mkv .mov .mp4 .mpeg .mpg .mts .ogv .ts
 AUDIO_SUFFIXES = frozenset(f"{_AUDIO} {_MORE_AUDIO} {_VIDEO}".split())
 
 OUTPUT_FORMATS = ("aif", "aiff", "caf", "flac", "mp3", "ogg", "opus", "w64", "wav")
-
-
 # What lies beside the audio of a corpus as a matter of course.
 _NOTES = frozenset({"", ".csv", ".json", ".jsonl", ".lab", ".md", ".parquet", ".textgrid", ".tsv", ".txt"})
 
@@ -32,7 +30,8 @@ def list_files(folder: Path) -> Listing:
     """Walk a folder, following links. Every name is in one part of the result, or under a folder that is."""
     if not folder.is_dir():
         raise FileNotFoundError(f"There is no folder {folder}.")
-    listing, visited = Listing([], {}, {}), set()
+    listing = Listing([], {}, {})
+    visited = set()
 
     def note(error: OSError) -> None:
         listing.unreadable[Path(error.filename)] = str(error.strerror)
@@ -45,7 +44,7 @@ def list_files(folder: Path) -> Listing:
                 listing.skipped[path] = "it is hidden"
             elif path.name in folders and path.resolve() in visited:
                 listing.skipped[path] = "it is a link to a folder that is read already"
-        listing.files.extend(path for name in names if (path := Path(parent, name)) not in listing.skipped)
+        listing.files.extend(Path(parent, name) for name in names if Path(parent, name) not in listing.skipped)
         folders[:] = sorted(name for name in folders if Path(parent, name) not in listing.skipped)
     listing.files.sort()
     return listing
@@ -56,9 +55,11 @@ def find_audio(folder: Path) -> list[Path]:
     listing = list_files(folder)
     for path, reason in listing.unreadable.items():
         print(f"Warning: {path} is left out. It cannot be listed: {reason}.", file=sys.stderr)
-    if files := [path for path in listing.files if path.suffix.lower() in AUDIO_SUFFIXES]:
-        others = Counter(path.suffix.lower() for path in listing.files)
-        if counts := [f"{others[suffix]:,} {suffix}" for suffix in sorted(others.keys() - AUDIO_SUFFIXES - _NOTES)]:
-            print(f"In {folder}, these are not taken for audio: {printable(', '.join(counts))}.", file=sys.stderr)
-        return files
-    raise FileNotFoundError(f"{folder} holds no files that end in .wav, .flac, .mp3 or another suffix of audio.")
+    files = [path for path in listing.files if path.suffix.lower() in AUDIO_SUFFIXES]
+    if not files:
+        raise FileNotFoundError(f"{folder} holds no files that end in .wav, .flac, .mp3 or another suffix of audio.")
+    counts = Counter(path.suffix.lower() for path in listing.files)
+    others = [f"{counts[suffix]:,} {suffix}" for suffix in sorted(counts.keys() - AUDIO_SUFFIXES - _NOTES)]
+    if others:
+        print(f"In {folder}, these are not taken for audio: {printable(', '.join(others))}.", file=sys.stderr)
+    return files

@@ -4,22 +4,28 @@ import io
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from pathlib import Path
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import av
-import av.logging
 import numpy as np
 import soxr
 
 from ..byte_io import Input, PathOrFile, open_input
 from ..interrupts import interrupts_held
-from ..utils import printable
-from .demuxer import TrackDecoder, Watchers, errors_logged, first_error
+from .demuxer import TrackDecoder, open_track
 from .samples import AudioProperties, Samples, check_peak
 from .tags import read_tags, without_technical
 
+AudioSource = PathOrFile | Mapping[str, Any]
+"""A path, a binary file object, or an audio cell: `bytes` and `path` as in `datasets`, and any fields of a `Span`."""
+
+# The formats whose header has their exact length.
+_EXACT_LENGTHS = ("wav", "w64", "aiff", "flac")
+# A seek aims this many samples early: a lossy decoder must settle, and FFmpeg cannot seek into a FLAC file's end.
+_SEEK_MARGIN = 2**15
+# A header that claims 1 Hz would make resampling a small file take all memory.
+_SAMPLING_RATES = range(1_000, 768_001)
+_MOST_CHANNELS = 64
 # Tables round their times, and decoders differ on the padding of lossy files.
 _SLACK_SECONDS = 0.25
 
@@ -42,7 +48,8 @@ class Span(NamedTuple):
 
     def check_channels(self, count: int, name: str) -> None:
         """Raise unless a recording with so many channels has these."""
-        if (last := max(self.channels or [0])) >= count:
+        last = max(self.channels or [0])
+        if last >= count:
             raise ValueError(f"{name} has no channel {last}. It has {count}, counted from 0.")
 
     def check_found(self, seconds: float, missing_seconds: float, name: str) -> None:
@@ -58,25 +65,45 @@ class Span(NamedTuple):
 WHOLE = Span()
 
 
-AudioSource = PathOrFile | Mapping[str, Any]
-"""A path, a binary file object, or an audio cell: `bytes` and `path` as in `datasets`, and any fields of a `Span`."""
+@contextmanager
+def open_audio(
+    source: AudioSource | Input, is_streaming: bool = False, track: int | None = None
+) -> Iterator["AudioReader"]:
+    """Open a recording. Nothing else is opened: a playlist or a link to a URL is an error.
 
-# The formats whose header has their exact length.
-_EXACT_LENGTHS = ("wav", "w64", "aiff", "flac")
-# A seek aims this many samples early: a lossy decoder must settle, and FFmpeg cannot seek into a FLAC file's end.
-_SEEK_MARGIN = 2**15
-# A header that claims 1 Hz would make resampling a small file take all memory.
-_SAMPLING_RATES = range(1_000, 768_001)
-_MOST_CHANNELS = 64
-_WITHOUT_STUDY = {"probesize": "32", "max_probe_packets": "1"}
+    Args:
+        is_streaming: Keep FFmpeg from reading seconds ahead in a pipe to study it.
+        track: Which audio track to read, counted from 1. A file that has several needs it.
+    """
+    name = None
+    span = WHOLE
+    if isinstance(source, Mapping):
+        name = source["path"]
+        span = Span.of(source)
+        source = name if source["bytes"] is None else io.BytesIO(source["bytes"])
+    with open_input(source, name) as data, ExitStack() as opened:  # type: ignore[arg-type]
+        with interrupts_held():
+            decoder = opened.enter_context(open_track(data, track, is_streaming))
+            reader = opened.enter_context(closing(AudioReader(decoder, span)))
+        yield reader
 
 
-class NoAudioStreamError(ValueError):
-    """The file opens but has no audio stream, as with a picture or a silent film."""
+def read_mono(source: AudioSource, sampling_rate: int) -> Samples:
+    """`(samples,)` at `sampling_rate`, with the channels mixed down."""
+    with open_audio(source) as audio:
+        mono = mix_down(np.concatenate(list(audio.chunks())))
+        return soxr.resample(mono, audio.properties.sampling_rate, sampling_rate)
 
 
-class TrackError(ValueError):
-    """The file has audio, but it is not clear which of its tracks is meant."""
+def mix_down(samples: Samples) -> Samples:
+    """The mean of `(samples, channels)`. A channel of the opposite polarity is inverted, or it would cancel."""
+    if samples.shape[1] == 1 or not len(samples):
+        return samples[:, 0]
+    centred = samples - samples.mean(0)
+    products = centred.T @ centred
+    energies = products.diagonal()
+    is_opposed = products[energies.argmax()] < -0.5 * np.sqrt(energies) * np.sqrt(energies.max())
+    return np.where(is_opposed, -samples, samples).mean(1)
 
 
 class AudioReader:
@@ -86,17 +113,24 @@ class AudioReader:
         properties: Those of the first frame. Later frames of another rate or layout are converted to them.
         seconds: The length that the file states, if any. It can be an estimate.
         input: The bytes that are being read.
+        starts_as_audio: False where FFmpeg had to search other bytes for frames of MP3 or AAC.
     """
 
-    def __init__(self, decoder: TrackDecoder, watchers: Watchers, span: Span = WHOLE) -> None:
-        self.input, self._decoder, self._head = watchers.source, decoder, watchers.leftovers.head
-        container, stream, label = decoder.container, decoder.stream, self.input.label
+    def __init__(self, decoder: TrackDecoder, span: Span) -> None:
+        container = decoder.container
+        label = decoder.source.label
+        self.input = decoder.source
         self.seconds: float | None = container.duration / av.time_base if container.duration else None
-        tags = without_technical(read_tags(stream, container))
+        self.starts_as_audio = decoder.starts_as_audio
+        tags = without_technical(read_tags(decoder.stream, container))
+        self._decoder = decoder
+        self._span = span
         self._frames = decoder.frames()
-        if not isinstance(first := next(self._frames, None), av.AudioFrame):
+        first = next(self._frames, None)
+        if not isinstance(first, av.AudioFrame):
             raise ValueError(f"{label} is empty: it holds no samples.")
-        self._first, self._span = first, span
+        self._first = first
+
         names = [channel.name for channel in first.layout.channels]
         if first.sample_rate not in _SAMPLING_RATES or len(names) > _MOST_CHANNELS:
             raise ValueError(
@@ -109,14 +143,9 @@ class AudioReader:
             sampling_rate=first.sample_rate,
             channels=len(names),
             layout="+".join(names) if len(names) > 2 and "NONE" not in names else "",
-            depth=_depth(first.format.packed.name, stream.codec_context.name),
+            depth=_depth(first.format.packed.name, decoder.codec),
             tags=tags,
         )
-
-    @property
-    def starts_as_audio(self) -> bool:
-        """False where FFmpeg had to search other bytes for frames of MP3 or AAC."""
-        return self._decoder.container.format.name not in ("mp3", "aac") or self._head.startswith((b"ID3", b"\xff"))
 
     def chunks(self, seconds: float = 2.0) -> Iterator[Samples]:
         """Yield all the audio as `(samples, channels)`, a little over `seconds` at a time."""
@@ -128,7 +157,8 @@ class AudioReader:
         A lossy file is decoded whole for it, unless a span says where it ends.
         """
         first, stop = self._span.samples(self.properties.sampling_rate)
-        if (stop := stop or self._exact_length()) is None:
+        stop = stop or self._exact_length()
+        if stop is None:
             samples = np.concatenate(list(self.chunks()))
             return samples[rng.integers(max(len(samples) - count, 0) + 1) :][:count]
         start = first + int(rng.integers(max(stop - first - count, 0) + 1))
@@ -139,8 +169,8 @@ class AudioReader:
         self._frames.close()
 
     def _exact_length(self) -> int | None:
-        stream, kind = self._decoder.stream, self._decoder.container.format.name
-        is_exact = kind in _EXACT_LENGTHS and stream.codec_context.name.startswith(("pcm_", "flac"))
+        stream = self._decoder.stream
+        is_exact = self._decoder.format in _EXACT_LENGTHS and self._decoder.codec.startswith(("pcm_", "flac"))
         if is_exact and self.input.seekable() and stream.duration:
             return round(float(stream.duration * stream.time_base * self.properties.sampling_rate))
         return None
@@ -149,11 +179,15 @@ class AudioReader:
         rate = self.properties.sampling_rate
         position, frames = self._frames_before(start)
         pieces = self._converted(frames)
-        while (stop is None or position < stop) and (held := _take(pieces, seconds * rate)):
+        while stop is None or position < stop:
+            held = _take(pieces, seconds * rate)
+            if not held:
+                break
             whole = np.concatenate(held)
             chunk = whole[max(start - position, 0) : None if stop is None else stop - position]
             position += len(whole)
-            if np.isfinite(peak := np.abs(chunk).max(initial=0)):
+            peak = np.abs(chunk).max(initial=0)
+            if np.isfinite(peak):
                 check_peak(peak, self.input.label)
             if position > start:
                 yield chunk[:, list(self._span.channels)] if self._span.channels else chunk
@@ -162,19 +196,23 @@ class AudioReader:
     @interrupts_held()
     def _frames_before(self, start: int) -> tuple[int, Iterable[av.AudioFrame | float]]:
         """The frames from some sample on that is no later than `start`, and the number of that sample."""
-        decoder, rate, margin = self._decoder, self.properties.sampling_rate, _SEEK_MARGIN
+        decoder = self._decoder
+        rate = self.properties.sampling_rate
+        margin = _SEEK_MARGIN
         if start <= margin or self._first.time is None or not decoder.can_seek():
             return 0, itertools.chain([self._first], self._frames)
         while True:
             self._frames.close()
             self._frames = decoder.seek(max(start - margin, 0) / rate, self._first.time)
+            position = round(decoder.seconds * rate)
             # A seek may land late, as in an Ogg file with long pages.
-            if (position := round(decoder.seconds * rate)) <= start - _SEEK_MARGIN // 4 or margin >= start:
+            if position <= start - _SEEK_MARGIN // 4 or margin >= start:
                 return position, self._frames
             margin *= 4
 
     def _converted(self, frames: Iterable[av.AudioFrame | float]) -> Iterator[Samples]:
-        layout, rate = self._first.layout, self.properties.sampling_rate
+        layout = self._first.layout
+        rate = self.properties.sampling_rate
         for kind, alike in itertools.groupby(frames, _kind):
             if kind is None:
                 for length in (round(seconds * rate) for seconds in alike):  # type: ignore[operator]
@@ -185,88 +223,6 @@ class AudioReader:
             for frame in itertools.chain(alike, [None]):
                 for converted in converter.resample(frame):  # type: ignore[arg-type]
                     yield np.asarray(converted.to_ndarray(), np.float32).reshape(converted.samples, -1)
-
-
-@contextmanager
-def open_audio(source: AudioSource | Input, is_live: bool = False, track: int | None = None) -> Iterator[AudioReader]:
-    """Open a recording. Nothing else is opened: a playlist or a link to a URL is an error.
-
-    Args:
-        is_live: Keep FFmpeg from reading seconds ahead in a pipe to study it.
-        track: Which audio track to read, counted from 1. A file that has several needs it.
-    """
-    place, name, span = source, None, WHOLE
-    if isinstance(source, Mapping):
-        content, name, span = source["bytes"], source["path"], Span.of(source)
-        place = name if content is None else io.BytesIO(content)
-    with open_input(place, name) as data, errors_logged(), ExitStack() as opened:  # type: ignore[arg-type]
-        watchers = Watchers(data)
-        with interrupts_held():
-            with av.logging.Capture() as logs:
-                try:
-                    container = opened.enter_context(_open_container(data, is_live))
-                except av.FFmpegError as error:
-                    reason = first_error(logs) or error.strerror
-                    raise ValueError(f"Cannot read {data.label} as audio: {reason}.") from error
-            stream, complaint = _choose_track(container, track, data.label), first_error(logs, container.format.name)
-            reader = AudioReader(TrackDecoder(container, stream, watchers, complaint), watchers, span)
-            opened.enter_context(closing(reader))
-        yield reader
-
-
-def read_mono(source: AudioSource, sampling_rate: int) -> Samples:
-    """`(samples,)` at `sampling_rate`, with the channels mixed down."""
-    with open_audio(source) as audio:
-        return soxr.resample(
-            mix_down(np.concatenate(list(audio.chunks()))), audio.properties.sampling_rate, sampling_rate
-        )
-
-
-def mix_down(samples: Samples) -> Samples:
-    """The mean of `(samples, channels)`. A channel that is wired the other way round is turned, or it would cancel."""
-    if samples.shape[1] == 1 or not len(samples):
-        return samples[:, 0]
-    centred = samples - samples.mean(0)
-    products = centred.T @ centred
-    energies = products.diagonal()
-    is_opposed = products[energies.argmax()] < -0.5 * np.sqrt(energies) * np.sqrt(energies.max())
-    return np.where(is_opposed, -samples, samples).mean(1)
-
-
-def _open_container(source: Input, is_live: bool) -> Any:
-    # FFmpeg knows a few formats by their suffix alone.
-    name = "input" + Path(source.label).suffix.encode("ascii", "ignore").decode()
-    file: Any = SimpleNamespace(
-        name=name, read=source.read, seek=source.seek, tell=source.tell, seekable=source.seekable
-    )
-    options = {"protocol_whitelist": "none"} | (_WITHOUT_STUDY if is_live and not source.seekable() else {})
-    try:
-        return av.open(file, "r", options=options, metadata_errors="surrogateescape")  # type: ignore[call-overload]
-    except TypeError:  # PyAV 19 always reads tags that way, and has no keyword for it.
-        return av.open(file, "r", options=options)
-
-
-def _choose_track(container: Any, track: int | None, name: str) -> Any:
-    """Nothing in a file says which track holds the speech: a screen recorder's first is often the silent desktop."""
-    if not (streams := dict(enumerate(container.streams.audio, 1))):
-        raise NoAudioStreamError(f"{name} has no audio stream.")
-    readable = {number: stream for number, stream in streams.items() if stream.codec_context is not None}
-    if not readable or (track in streams and track not in readable):
-        raise ValueError(f"Cannot read {name} as audio: FFmpeg has no decoder for its codec.")
-    if track in readable or (track is None and len(readable) == 1):
-        return readable[track or min(readable)]
-    listed = ", ".join(f"{number} ({_describe(stream)})" for number, stream in readable.items())
-    if track is not None:
-        raise TrackError(f"{name} has no audio track {track!r}. Choose from {listed}.")
-    raise TrackError(
-        f"{name} has {len(readable)} audio tracks: {listed}. Choose one with `lace encode --track N` (in Python, "
-        "track=N). For another command, first copy it to a file of its own."
-    )
-
-
-def _describe(stream: Any) -> str:
-    tags, codec = without_technical(read_tags(stream)), stream.codec_context
-    return printable(", ".join(filter(None, [tags.get("title"), tags.get("language"), codec.name, codec.layout.name])))
 
 
 def _kind(frame: av.AudioFrame | float) -> tuple[str, str, int] | None:
@@ -280,7 +236,8 @@ def _take(pieces: Iterator[Samples], count: float) -> list[Samples]:
     taken = []
     for piece in pieces:
         taken.append(piece)
-        if (count := count - len(piece)) <= 0:
+        count -= len(piece)
+        if count <= 0:
             break
     return taken
 

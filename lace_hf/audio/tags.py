@@ -1,4 +1,4 @@
-"""A recording's tags: as text, and as the bytes that `cat` leaves between MP3s, which FFmpeg takes for packets."""
+"""A recording's tags: as text, and as bytes after or between MP3 frames, which FFmpeg takes for packets."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -52,14 +52,16 @@ def leading_tag_bytes(packet: bytes) -> int:
     """How many bytes of tags start at the start of `packet`. With a picture in them, they run on past its end."""
     size = 0
     while True:
-        rest = packet[size : size + _APE_BYTES]
-        if rest.startswith(b"ID3") and len(rest) >= 10:
-            size += 10 + sum((byte & 0x7F) << 7 * place for place, byte in enumerate(reversed(rest[6:10])))
-        elif rest.startswith(b"APETAGEX") and len(rest) == _APE_BYTES:
-            size += _APE_BYTES + int.from_bytes(rest[12:16], "little") * bool(rest[23] & _APE_IS_HEADER)
-        elif rest.startswith(b"TAG"):
+        head = packet[size : size + _APE_BYTES]
+        if head.startswith(b"ID3") and len(head) >= 10:
+            size += 10 + sum((byte & 0x7F) << 7 * place for place, byte in enumerate(reversed(head[6:10])))
+        elif head.startswith(b"APETAGEX") and len(head) == _APE_BYTES:
+            size += _APE_BYTES
+            if head[23] & _APE_IS_HEADER:
+                size += int.from_bytes(head[12:16], "little")
+        elif head.startswith(b"TAG"):
             size += _ID3V1_BYTES
-        elif rest.startswith(b"LYRICSBEGIN"):
+        elif head.startswith(b"LYRICSBEGIN"):
             return len(packet)
         else:
             return size

@@ -10,8 +10,9 @@ from pathlib import Path
 from tqdm.auto import tqdm
 
 from ..atomic import keep_private
+from ..audio.demuxer import NoAudioStreamError, TrackError
 from ..audio.listing import AUDIO_SUFFIXES, list_files
-from ..audio.reader import NoAudioStreamError, TrackError, open_audio
+from ..audio.reader import open_audio
 from ..audio.tags import without_location
 from ..byte_io import hash_file, open_input, status_of
 from ..codec.modeling_lace_codec import LaceCodecModel

@@ -4,11 +4,13 @@ import struct
 
 import numpy as np
 import pytest
+from scipy.signal import correlate
 
 from tests.helpers.recordings import Pipe, by_libsndfile, likeness, read_all, recording, voice, with_tracks
 
 RATE = 48_000
 TIMED = [("webm", "libopus"), ("matroska", "flac"), ("mp4", "aac"), ("mpegts", "aac"), ("ogg", "libopus")]
+TAGS = ("title", "artist", "album", "comment", "genre")
 WRITERS = {
     **{kind: lambda audio, kind=kind: by_libsndfile(audio, RATE, kind) for kind in ("WAV", "WAVEX", "RF64", "W64")},
     **{kind: lambda audio, kind=kind: by_libsndfile(audio, RATE, kind) for kind in ("AIFF", "CAF", "AU", "NIST")},
@@ -19,6 +21,10 @@ WRITERS = {
     "opus": lambda audio: recording(audio, RATE, "opus", "libopus"),
     "avi": lambda audio: recording(audio, RATE, "avi", "pcm_s16le"),
     "asf": lambda audio: recording(audio, RATE, "asf", "pcm_s16le"),
+    "wma": lambda audio: recording(audio, RATE, "asf", "wmav2", bit_rate=64_000),
+    "wmv": lambda audio: recording(audio, RATE, "asf", "wmav2", video=True, bit_rate=64_000),
+    "g722": lambda audio: recording(audio[::3].copy(), RATE // 3, "wav", "g722"),
+    "long tags": lambda audio: recording(audio, RATE, "wav", "pcm_s16le", tags=dict.fromkeys(TAGS, "word " * 200)),
     "flv": lambda audio: recording(audio, RATE, "flv", "aac"),
     "webm": lambda audio: recording(audio, RATE, "webm", "libopus"),
 }
@@ -70,6 +76,12 @@ def test_a_file_that_was_cut_is_an_error(kind, kept):
         read_all(data[: int(kept * len(data))])
 
 
+@pytest.mark.parametrize("kind", ["WAV", "RF64", "W64", "AIFF", "CAF"])
+def test_uncompressed_audio_may_not_lack_even_a_little(kind):
+    with pytest.raises(ValueError, match="cut short"):
+        read_all(WRITERS[kind](voice(1, RATE))[:-1000])
+
+
 @pytest.mark.parametrize("kind", ["WAV", "AU", "MP3", "OGG"])
 def test_a_pipe_may_end_anywhere(kind):
     data = WRITERS[kind](voice(6, RATE))
@@ -95,14 +107,21 @@ def test_alac_keeps_its_last_samples(length):
 
 @pytest.mark.parametrize("padding", [b"\n", bytes(1), bytes(5000)])
 def test_padding_after_an_mp3_is_no_damage(padding):
-    assert seconds(WRITERS["MP3"](voice(1, RATE)) + padding) == 1
+    # FFmpeg takes a file that has grown by much for several, and then keeps the encoder's padding at its end.
+    assert 1 <= seconds(WRITERS["MP3"](voice(1, RATE)) + padding) <= (1.03 if len(padding) > 1 else 1)
+
+
+def test_the_length_of_an_mp3_without_a_header_is_not_guessed():
+    """From its thin first frames, FFmpeg estimates a length that is far too long."""
+    data = by_libsndfile(np.append(np.zeros(RATE), voice(4, RATE)), RATE, "MP3").replace(b"Xing", b"none", 1)
+    assert seconds(data) == pytest.approx(5, abs=0.1)
 
 
 def test_the_place_of_a_join_does_not_matter():
     data = WRITERS["tagged mp3"](voice(1, RATE))
     for size in range(2**15 - len(data) - 300, 2**15 - len(data), 50):  # FFmpeg reads 32 kB at a time.
         tag = b"ID3\3\0\0" + bytes(size >> shift & 0x7F for shift in (21, 14, 7, 0)) + bytes(size)
-        assert seconds(tag + data + data) == 2
+        assert 2 <= seconds(tag + data + data) < 2.1
 
 
 @pytest.mark.parametrize("kinds", ["RF64 RF64", "flv flv", "WAV MP3", "WAV OGG", "AIFF WAV"])
@@ -118,13 +137,39 @@ def test_a_recorders_placeholder_is_no_length(size):
     assert seconds(bytes(data)) == 1
 
 
-@pytest.mark.parametrize("kind", ["OGG", "opus", "FLAC", "MP3", "tagged mp3"])
+@pytest.mark.parametrize("kind", ["OGG", "opus", "FLAC"])
 @pytest.mark.parametrize("wrap", [bytes, Pipe])
 def test_joined_files_are_each_as_they_are_alone(kind, wrap):
     files = [WRITERS[kind](voice(length, RATE, start)) for length, start in [(1, 6000), (0.61, 50_000), (1.3, 80_000)]]
     joined, alone = read_all(wrap(b"".join(files)))[0], np.concatenate([read_all(each)[0] for each in files])
     assert len(joined) == round(2.91 * RATE)
     assert np.linalg.norm(joined - alone) < 0.05 * np.linalg.norm(alone)
+
+
+@pytest.mark.parametrize("kind", ["MP3", "tagged mp3"])
+@pytest.mark.parametrize("wrap", [bytes, Pipe])
+def test_joined_mp3s_are_whole_with_their_padding_between_them(kind, wrap):
+    files = [WRITERS[kind](voice(length, RATE, start)) for length, start in [(1, 6000), (0.61, 50_000), (1.3, 80_000)]]
+    joined = read_all(wrap(b"".join(files)))[0][:, 0]
+    assert 2.91 <= len(joined) / RATE < 2.91 + 3 * 0.07
+    for each in files:
+        alone = read_all(each)[0][:, 0]
+        start = correlate(joined, alone, "valid").argmax()
+        assert np.linalg.norm(joined[start : start + len(alone)] - alone) < 0.05 * np.linalg.norm(alone)
+
+
+@pytest.mark.parametrize(
+    ("muxer", "encoder"),
+    [
+        ("avi", "pcm_s16le"),
+        ("asf", "pcm_s16le"),
+        ("caf", "pcm_s16le"),
+        ("wav", "g722"),
+        ("mp3", "libmp3lame"),
+    ],
+)
+def test_a_file_that_was_written_to_a_pipe_states_no_length(muxer, encoder):
+    assert seconds(recording(voice(2, 16_000), 16_000, muxer, encoder, piped=True)) == pytest.approx(2, abs=0.1)
 
 
 def test_an_mp3_that_was_cut_and_then_joined_is_an_error():

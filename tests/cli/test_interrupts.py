@@ -200,7 +200,7 @@ def test_ctrl_c_inside_ffmpeg_ends_a_folder_with_one_line(tiny, wav, tmp_path, m
     original, sent = getattr(Input, method), []
 
     def interrupted(self, *arguments):
-        if (tmp_path / "out/a.lace").exists() and self.watchers and not sent:
+        if (tmp_path / "out/a.lace").exists() and self.label.endswith("b.wav") and not sent:
             sent.append(signal.raise_signal(signal.SIGINT))
         return original(self, *arguments)
 

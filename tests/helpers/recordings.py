@@ -38,7 +38,7 @@ def voice(seconds=1.0, rate=24_000, start=6000):
     return soxr.resample(speech(round(seconds * 24_000), start).numpy(), 24_000, rate)
 
 
-def recording(samples, rate, muxer, encoder, layout="mono", tags=None, video=False, piped=False, **options):
+def recording(samples, rate, muxer, encoder, layout="mono", tags=None, video=False, piped=False, bit_rate=0, **options):
     """The bytes that FFmpeg makes of `(samples,)` or `(samples, channels)`."""
     output = Pipe() if piped else io.BytesIO()
     with av.open(output, "w", muxer, container_options=options) as container:
@@ -46,6 +46,8 @@ def recording(samples, rate, muxer, encoder, layout="mono", tags=None, video=Fal
         if video:
             pictures = container.add_stream("mpeg4", 5, width=32, height=32)
         stream = container.add_stream(encoder, rate, layout=layout)
+        if bit_rate:
+            stream.codec_context.bit_rate = bit_rate
         if video:
             container.mux([*pictures.encode(av.VideoFrame(32, 32, "yuv420p")), *pictures.encode(None)])
         frame = av.AudioFrame.from_ndarray(np.float32(samples).reshape(1, -1), "flt", layout)
