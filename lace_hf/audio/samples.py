@@ -1,6 +1,6 @@
 """Samples: their full scale, their resampling, and what a recording has beside them."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -8,6 +8,9 @@ import soxr
 from numpy.typing import NDArray
 
 Samples = NDArray[np.float32]
+
+# Unit noise, a common stand-in for audio, stays under this. Even a quiet recording in unscaled integers does not.
+MAX_PEAK = 8.0
 
 
 @dataclass(frozen=True)
@@ -27,10 +30,6 @@ class AudioProperties:
     tags: Mapping[str, str] = field(default_factory=dict)
 
 
-# Unit noise, a common stand-in for audio, stays under this. Even a quiet recording in unscaled integers does not.
-MAX_PEAK = 8.0
-
-
 def check_peak(peak: float, name: str, limit: float = MAX_PEAK) -> None:
     """Raise if the largest magnitude in the audio called `name` is above the limit."""
     if peak > limit:
@@ -45,17 +44,31 @@ def resampled_length(num_samples: int, from_rate: int, to_rate: int) -> int:
     return -(-num_samples * to_rate // from_rate)
 
 
-def resample_stream(chunks: Iterable[Samples], from_rate: int, to_rate: int, channels: int) -> Iterator[Samples]:
-    """Resample `(samples, channels)` chunks. The output has `resampled_length` samples in all."""
-    if from_rate == to_rate:
-        yield from chunks
-        return
-    resampler = soxr.ResampleStream(from_rate, to_rate, channels)
-    taken = given = 0
-    for chunk in chunks:
-        resampled = resampler.resample_chunk(np.ascontiguousarray(chunk))
-        taken, given = taken + len(chunk), given + len(resampled)
-        yield resampled
-    # soxr rounds its length to the nearest sample, so one output sample's worth of silence makes sure of enough.
-    silence = np.zeros((resampled_length(1, to_rate, from_rate), channels), dtype=np.float32)
-    yield resampler.resample_chunk(silence, last=True)[: resampled_length(taken, from_rate, to_rate) - given]
+class Resampler:
+    """Resamples `(samples, channels)` chunks as they come. The output has `resampled_length` samples in all."""
+
+    def __init__(self, from_rate: int, to_rate: int, channels: int) -> None:
+        self.from_rate = from_rate
+        self.to_rate = to_rate
+        self.channels = channels
+        self._stream = None if from_rate == to_rate else soxr.ResampleStream(from_rate, to_rate, channels)
+        self._taken = 0
+        self._given = 0
+
+    def push(self, chunk: Samples) -> Samples:
+        """Return the samples that this chunk completes."""
+        if self._stream is None:
+            return chunk
+        resampled = self._stream.resample_chunk(np.ascontiguousarray(chunk))
+        self._taken += len(chunk)
+        self._given += len(resampled)
+        return resampled
+
+    def flush(self) -> Samples:
+        """End the audio, and return the samples that are left."""
+        if self._stream is None:
+            return np.zeros((0, self.channels), np.float32)
+        # soxr rounds its length to the nearest sample, so one output sample's worth of silence makes sure of enough.
+        silence = np.zeros((resampled_length(1, self.to_rate, self.from_rate), self.channels), np.float32)
+        missing = resampled_length(self._taken, self.from_rate, self.to_rate) - self._given
+        return self._stream.resample_chunk(silence, last=True)[:missing]

@@ -13,7 +13,7 @@ import soundfile
 
 from ..byte_io import write_all
 from ..interrupts import interrupts_held
-from .samples import AudioProperties, Samples, resample_stream
+from .samples import AudioProperties, Resampler, Samples
 
 _PCM = {"16": "pcm_s16", "24": "pcm_s24", "32": "pcm_s32", "float": "pcm_f32"}
 # FFmpeg's muxer and its encoder. "le" and "be" stand for PCM of the source's depth, in that byte order.
@@ -70,7 +70,10 @@ class AudioWriter:
     def __init__(
         self, stream: BinaryIO, name: str, kind: str, properties: AudioProperties, num_samples: int = 0
     ) -> None:
-        self.stream, self.name, self.kind, self.properties = stream, name, kind.lower(), properties
+        self.stream = stream
+        self.name = name
+        self.kind = kind.lower()
+        self.properties = properties
         self.is_pipe = not (hasattr(stream, "seekable") and stream.seekable())
         if self.kind not in _ENCODERS and self.kind.upper() not in soundfile.available_formats().keys() - {"RAW"}:
             raise ValueError(
@@ -83,18 +86,26 @@ class AudioWriter:
             raise ValueError(f"{name} cannot hold {properties.channels} channels. Choose WAV.")
         self.layout, self.order = self._channels()
         self._check_length(num_samples)
+        self._written = 0
 
     def write(self, chunks: Iterable[Samples]) -> None:
         """Write `(samples, channels)` chunks, resampled if the format does not have their rate."""
         rate = self._rate()
-        with _held_at_both_ends((self._ffmpeg if self.kind in _ENCODERS else self._libsndfile)(rate)) as write:
-            count = 0
-            for chunk in resample_stream(chunks, self.properties.sampling_rate, rate, self.properties.channels):
-                self._check_length(count := count + len(chunk))
-                for start in range(0, len(chunk), _WRITE_SAMPLES):
-                    with interrupts_held():
-                        write(np.ascontiguousarray(chunk[start : start + _WRITE_SAMPLES, self.order], np.float32))
+        resampler = Resampler(self.properties.sampling_rate, rate, self.properties.channels)
+        encoder = self._ffmpeg(rate) if self.kind in _ENCODERS else self._libsndfile(rate)
+        with _held_at_both_ends(encoder) as write:
+            for chunk in chunks:
+                self._write_chunk(resampler.push(chunk), write)
+            self._write_chunk(resampler.flush(), write)
         self.stream.flush()
+
+    def _write_chunk(self, chunk: Samples, write: Write) -> None:
+        self._check_length(self._written + len(chunk))
+        for start in range(0, len(chunk), _WRITE_SAMPLES):
+            samples = np.ascontiguousarray(chunk[start : start + _WRITE_SAMPLES, self.order], np.float32)
+            with interrupts_held():
+                write(samples)
+            self._written += len(samples)
 
     def _check_length(self, num_samples: int) -> None:
         size = num_samples * self.properties.channels * int(_PCM[self.properties.depth][-2:]) // 8
@@ -103,14 +114,15 @@ class AudioWriter:
 
     def _channels(self) -> tuple[str, list[int]]:
         """The layout to give the encoder, and the order in which it takes our channels."""
-        count, is_xiph = self.properties.channels, self.kind in ("ogg", "opus")
+        count = self.properties.channels
+        is_xiph = self.kind in ("ogg", "opus")
         names = self.properties.layout.split("+") if self.properties.layout else []
         if is_xiph and count in _XIPH_LAYOUTS:
             wanted = _XIPH_LAYOUTS[count].split("+")
             # Where there is only one pair of surround channels, side and back mean the same.
-            names = [_AS_BACK.get(name, name) if count <= 6 else name for name in names] or sorted(
-                wanted, key=_SPEAKERS.index
-            )
+            if count <= 6:
+                names = [_AS_BACK.get(name, name) for name in names]
+            names = names or sorted(wanted, key=_SPEAKERS.index)
             if sorted(names) != sorted(wanted):
                 raise ValueError(f"{self.name} cannot hold the channels {self.properties.layout}. Choose WAV or FLAC.")
             if self.kind == "ogg":
@@ -138,23 +150,25 @@ class AudioWriter:
 
     @contextmanager
     def _ffmpeg(self, rate: int) -> Iterator[Write]:
-        muxer, encoder, tags = _ENCODERS[self.kind][0], self._encoder(), dict(self.properties.tags)
-        options = {"fflags": "+bitexact"} | {
-            "aiff": {"write_id3v2": str(int(bool(tags)))},
-            "wav": {"rf64": "always" if self.kind == "rf64" else "never"},
-        }.get(muxer, {})
-        sink, written = _Sink(self.stream, self.is_pipe), 0
+        muxer = _ENCODERS[self.kind][0]
+        encoder = self._encoder()
+        options = {"fflags": "+bitexact"}
+        if muxer == "aiff" and self.properties.tags:
+            options["write_id3v2"] = "1"
+        if self.kind == "rf64":
+            options["rf64"] = "always"
+        sink = _Sink(self.stream, self.is_pipe)
 
         def write(samples: Samples) -> None:
-            nonlocal written
             frame = av.AudioFrame.from_ndarray(samples.reshape(1, -1), "flt", self.layout)
-            frame.sample_rate, frame.pts, written = rate, written, written + len(samples)
+            frame.sample_rate = rate
+            frame.pts = self._written
             container.mux(_encode(stream, frame))
             sink.check()
 
         try:
             with av.open(sink, "w", muxer, container_options=options) as container:
-                container.metadata.update(tags)
+                container.metadata.update(self.properties.tags)
                 stream: Any = container.add_stream(encoder, rate, layout=self.layout)
                 if encoder == "flac":
                     stream.codec_context.format = "s16" if self.properties.depth == "16" else "s32"
@@ -191,9 +205,12 @@ class AudioWriter:
 
 def _encode(stream: Any, frame: av.AudioFrame | None) -> list[av.Packet]:
     packets: list[av.Packet] = stream.encode(frame)
-    for packet in packets if stream.codec_context.name == "libmp3lame" else ():
+    if stream.codec_context.name != "libmp3lame":
+        return packets
+    for packet in packets:
         # FFmpeg 9.1 spreads the encoder's delay over the first packets, but its MP3 header counts only the first one's.
-        if (delay := -(packet.pts or 0)) > 0 and packet.has_sidedata("skip_samples"):
+        delay = -(packet.pts or 0)
+        if delay > 0 and packet.has_sidedata("skip_samples"):
             skip = packet.get_sidedata("skip_samples")
             skip.update(struct.pack("<I", delay) + bytes(skip)[4:])
             packet.set_sidedata(skip)
@@ -217,8 +234,10 @@ class _Sink:
     """A stream for a C library to call. An exception cannot pass through one, so it waits here for `check`."""
 
     def __init__(self, stream: BinaryIO, is_pipe: bool) -> None:
-        self.stream, self.is_pipe = stream, is_pipe
-        self.start, self.position = 0 if is_pipe else stream.tell(), 0
+        self.stream = stream
+        self.is_pipe = is_pipe
+        self.start = 0 if is_pipe else stream.tell()
+        self.position = 0
         self.failure: BaseException | None = None
 
     def seekable(self) -> bool:
@@ -229,8 +248,10 @@ class _Sink:
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         if not self.is_pipe:
+            if whence == os.SEEK_SET:
+                offset += self.start
             with self._keeping_failure():
-                self.position = self.stream.seek(offset + self.start * (whence == os.SEEK_SET), whence) - self.start
+                self.position = self.stream.seek(offset, whence) - self.start
         return self.position
 
     def write(self, data: bytes) -> int:

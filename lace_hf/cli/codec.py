@@ -1,17 +1,13 @@
 """`lace encode`, `decode`, `info` and `demo`."""
 
-import functools
 import json
-import sys
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..atomic import check_free, open_output
 from ..audio.listing import OUTPUT_FORMATS
-from ..byte_io import PathOrFile, name_of
+from ..byte_io import PathOrFile
 from ..format.contents import MAX_EXPANSION
 from ..hub.bundled import DEFAULT_CODEC, DEMO_CLIP
 from ..migrations import file_fault
@@ -28,11 +24,6 @@ from .flags import (
     recording_from,
 )
 
-if TYPE_CHECKING:
-    from ..codec.modeling_lace_codec import LaceCodecModel
-    from ..files.decoder import Gap
-    from ..format.contents import Header
-
 
 def encode(parser: ArgumentParser) -> Action:
     """Compress a recording into a .lace file, or a folder into a folder."""
@@ -40,7 +31,7 @@ def encode(parser: ArgumentParser) -> Action:
     parser.add_argument("output", help="the .lace file, a folder, or - for standard output")
     hint = f"a folder or a Hub id (default: {DEFAULT_CODEC}, or the model of the output folder's files)"
     parser.add_argument("--model", help=hint)
-    hint = "code live: pass on each chunk of this length as soon as its audio has come"
+    hint = "stream: pass on each chunk of this length as soon as its audio has come"
     parser.add_argument("--chunk-seconds", type=float, metavar="S", help=hint)
     parser.add_argument("--track", type=int, metavar="N", help="which audio track to read, counted from 1")
     _add_keep_location(parser)
@@ -50,29 +41,23 @@ def encode(parser: ArgumentParser) -> Action:
 
     def run(arguments: Namespace) -> None:
         from ..codec.loading import load_codec
+        from ..files import encoder
         from ..files.description import describe_file
-        from ..files.encoder import encode_file, plan_encoding
-        from ..files.folders import FolderJob, why_encode_again, why_not_audio
+        from ..files.folders import encode_folder, recorded_codec
+
+        def choose(outputs: list[Path]) -> encoder.Encoding:
+            recorded = None if arguments.model else recorded_codec(outputs)
+            codec = (recorded or load_codec(arguments.model or DEFAULT_CODEC)).to(arguments.device)
+            return encoder.Encoding.resolve(
+                codec, codec_options(arguments), arguments.chunk_seconds, arguments.track, arguments.keep_location
+            )
 
         source, target = _places(arguments)
-        options = codec_options(arguments)
-        how = {name: getattr(arguments, name) for name in ("chunk_seconds", "track", "keep_location")}
         with recording_from(source):
-            job = FolderJob(source, Path(arguments.output), ".lace", why_not_audio) if _is_folder(source) else None
-            recorded = _recorded_codec(job.paths.values()) if job and not arguments.model else None
-            codec = (recorded or load_codec(arguments.model or DEFAULT_CODEC)).to(arguments.device)
-            plan = plan_encoding(codec, arguments.chunk_seconds, options)
-
-            def convert(source: PathOrFile, target: PathOrFile) -> None:
-                encode_file(source, target, codec, arguments.force, **how, **options)
-
-            def why_again(source: Path, target: Path) -> str | None:
-                return why_encode_again(target, source, codec, *plan, arguments.track, arguments.keep_location)
-
-            if job:
-                print(job.run(convert, why_again, arguments.force, model_files(arguments)))
+            if _is_folder(source):
+                print(encode_folder(source, Path(arguments.output), choose, arguments.force, model_files(arguments)))
                 return
-            convert(source, target)
+            encoder.encode(source, target, choose([]), arguments.force)
         if isinstance(target, Path):
             facts = describe_file(target)
             size = f"{facts['seconds']:.2f} s in {facts['bytes']:,} bytes, {_kbps(facts['bitrate'])}"
@@ -101,51 +86,23 @@ def decode(parser: ArgumentParser) -> Action:
     def run(arguments: Namespace) -> None:
         from ..codec.loading import load_codec
         from ..files import decoder
-        from ..files.decoder import Request
-        from ..files.folders import FolderJob, decoding_marks, read_header, why_decode_again, why_not_lace
+        from ..files.folders import decode_folder
+        from ..files.progress import report_gaps
+        from ..files.timeline import Request
 
         request = Request(
             arguments.start, arguments.end, arguments.salvage, arguments.max_expansion, arguments.keep_location
         )
         source, target = _places(arguments)
-        given = functools.cache(lambda: load_codec(arguments.model).to(arguments.device))
-        named: dict[str, LaceCodecModel] = {}
-
-        def find(header: "Header", name: str) -> "LaceCodecModel":
-            if arguments.model:
-                return given()
-            if header.model not in named:
-                named.clear()
-                named[header.model] = decoder.find_codec(header, name).to(arguments.device)
-            return named[header.model]
-
-        @functools.lru_cache(1)
-        def marks(source: Path) -> list[str]:
-            return decoding_marks(source, find(read_header(source), str(source)), request)
-
-        def convert(source: PathOrFile, target: PathOrFile, mark: str | None = None) -> None:
-            _list_gaps(source, decoder.decode(source, target, find, request, arguments.force, arguments.format, mark))
-
-        def why_again(source: Path, target: Path) -> str | None:
-            if (fault := why_decode_again(target, source, marks(source), request.keep_location)) is None:
-                # An output that was salvaged has its holes still.
-                _list_gaps(source, decoder.find_gaps(source, request))
-            return fault
-
         with recording_from(source):
-            if arguments.model:
-                given()
-            if not _is_folder(source):
-                convert(source, target)
-                return
-        job = FolderJob(source, Path(arguments.output), f".{arguments.format or 'wav'}", why_not_lace)
-        summary = job.run(
-            lambda source, target: convert(source, target, marks(source)[0]),
-            why_again,
-            arguments.force,
-            model_files(arguments),
-        )
-        print(summary)
+            codec = load_codec(arguments.model).to(arguments.device) if arguments.model else None
+            find = decoder.codec_finder(codec, arguments.device)
+            if _is_folder(source):
+                kind = arguments.format or "wav"
+                protected = model_files(arguments)
+                print(decode_folder(source, Path(arguments.output), find, request, kind, arguments.force, protected))
+            else:
+                report_gaps(source, decoder.decode(source, target, find, request, arguments.force, arguments.format))
 
     return run
 
@@ -177,21 +134,22 @@ def demo(parser: ArgumentParser) -> Action:
     def run(arguments: Namespace) -> None:
         from ..audio.reader import open_audio
         from ..audio.writer import AudioWriter
+        from ..codec.defaults import file_options
         from ..codec.loading import load_codec
         from ..files.decoder import decode_file
         from ..files.description import describe_file
         from ..files.encoder import encode_file
 
         codec = load_codec(DEFAULT_CODEC)
-        options = codec_options(arguments)
-        codec.config.options(**options)
+        options = file_options(codec.config, codec_options(arguments))
         arguments.folder.mkdir(parents=True, exist_ok=True)
-        paths = original, packed, decoded = [arguments.folder / n for n in ("original.wav", "demo.lace", "decoded.wav")]
+        paths = [arguments.folder / name for name in ("original.wav", "demo.lace", "decoded.wav")]
+        original, packed, decoded = paths
         for path in paths:
             check_free(path, arguments.force)
         with open_audio(DEMO_CLIP) as clip, open_output(original, arguments.force) as stream:
             AudioWriter(stream, str(original), "wav", clip.properties).write(clip.chunks())
-        encode_file(original, packed, codec, arguments.force, **options)
+        encode_file(original, packed, codec, arguments.force, options=options)
         decode_file(packed, decoded, codec, arguments.force)
         print("The clip is synthetic speech: Piper's public-domain LJ Speech voice.\n")
         print(_summary(describe_file(packed)) + "\n")
@@ -207,7 +165,8 @@ def _add_keep_location(parser: ArgumentParser) -> None:
 
 def _places(arguments: Namespace) -> tuple[Any, PathOrFile]:
     """The input and the output. What can be refused before a model loads is."""
-    source, target = input_of(arguments.input), output_of(arguments.output)
+    source = input_of(arguments.input)
+    target = output_of(arguments.output)
     if _is_folder(source) and not isinstance(target, Path):
         raise ValueError("The input is a folder, so the output must be one. Standard output is not.")
     if not _is_folder(source) and isinstance(target, Path):
@@ -215,50 +174,27 @@ def _places(arguments: Namespace) -> tuple[Any, PathOrFile]:
     return source, target
 
 
-def _list_gaps(source: PathOrFile, gaps: "list[Gap]") -> None:
-    from tqdm.auto import tqdm
-
-    for gap in gaps:
-        tqdm.write(f"lace: {printable(name_of(source))} is damaged {gap.description}.", sys.stderr)
-
-
 def _is_folder(place: PathOrFile) -> bool:
     return isinstance(place, Path) and place.is_dir()
 
 
-def _recorded_codec(outputs: Iterable[Path]) -> "LaceCodecModel | None":
-    """The model of the first of these files that exists, so that a folder goes on as it began."""
-    from ..codec.loading import load_named_codec
-    from ..files.folders import read_header
-
-    for path in filter(Path.is_file, outputs):
-        header = None
-        with suppress(ValueError, OSError):
-            header = read_header(path)
-        if header is not None:
-            return load_named_codec(header.model, str(path))
-    return None
-
-
 def _summary(facts: dict[str, Any]) -> str:
     channels = {1: "mono", 2: "stereo"}.get(facts["channels"], facts["layout"] or f"{facts['channels']} channels")
-    samples = f"{facts['num_samples']} " + (
-        "float samples" if facts["depth"] == "float" else f"{facts['depth']}-bit samples"
-    )
+    depth = "float" if facts["depth"] == "float" else f"{facts['depth']}-bit"
+    samples = f"{facts['num_samples']} {depth} samples"
     boundaries = "each with its own segments" if facts["layerwise"] else "with shared segments"
     rows = [
-        (
-            "audio",
-            f"{facts['seconds']:.2f} s, {facts['sampling_rate']} Hz, {channels}, {samples}",
-        ),
+        ("audio", f"{facts['seconds']:.2f} s, {facts['sampling_rate']} Hz, {channels}, {samples}"),
         ("model", f"{facts['model'] or 'a local model'} (fingerprint {facts['fingerprint']})"),
         ("layers", f"{facts['num_quantizers']}, {boundaries} of up to {facts['max_duration']} frames"),
         ("frame rate", f"{facts['segment_rate']:.1f} segments/s per layer, from {facts['frame_rate']:.4g} frames/s"),
         ("bitrate", f"{_kbps(facts['bitrate'])} of tokens, {_kbps(facts['file_bitrate'])} as a file"),
-        *[("pauses", f"variable bitrate{', with gain' * facts['has_gains']}")] * bool(facts["settings"].get("vbr")),
-        *[("streams", f"{facts['streams']:.2f} of {facts['channels']} were needed")] * (facts["channels"] > 1),
-        *(("tag", f"{name}: {value}") for name, value in facts["tags"].items()),
     ]
+    if facts["settings"].get("vbr"):
+        rows.append(("pauses", "variable bitrate, with gain" if facts["has_gains"] else "variable bitrate"))
+    if facts["channels"] > 1:
+        rows.append(("streams", f"{facts['streams']:.2f} of {facts['channels']} were needed"))
+    rows += [("tag", f"{name}: {value}") for name, value in facts["tags"].items()]
     if fault := file_fault(facts["settings"]):
         rows.append(("warning", f"This file {fault}."))
     return "\n".join(f"{name:<12}{printable(value)}" for name, value in rows)

@@ -1,7 +1,7 @@
 """How a model cuts a stream into windows, for tensors, files and streaming alike. Time is the last axis throughout."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -98,32 +98,34 @@ class Chunker:
     start: int = 0
     held: torch.Tensor | None = None
 
-    def push(self, chunk: torch.Tensor) -> Iterator[Window]:
-        """Yield the windows that this chunk completes."""
-        self.held = chunk if self.held is None else torch.cat([self.held, chunk], -1)
-        return self._cut(1 if self.is_eager else self.size, self.after)
-
-    def flush(self) -> Iterator[Window]:
-        """Yield the rest, once the signal has ended."""
-        return self._cut(1, 0)
-
     def feed(self, chunk: torch.Tensor | None, is_last: bool) -> Iterator[Window]:
-        """`push` if there is a chunk, and then `flush` if the signal ends."""
-        return itertools.chain(() if chunk is None else self.push(chunk), self.flush() if is_last else ())
+        """Yield the windows that this chunk completes, or if the signal ends with it, all that are left."""
+        if chunk is not None:
+            self.add(chunk)
+        return self._windows(is_last)
 
-    def cut(self, chunks: Iterable[torch.Tensor]) -> Iterator[Window]:
-        """Yield all the windows of a signal."""
-        for chunk in chunks:
-            yield from self.push(chunk)
-        yield from self.flush()
+    def add(self, chunk: torch.Tensor) -> None:
+        """Hold a chunk, without cutting it yet."""
+        self.held = chunk if self.held is None else torch.cat([self.held, chunk], -1)
 
-    def _cut(self, least: int, after: int) -> Iterator[Window]:
-        while self.held is not None and (ready := self.held.shape[-1] - self.start - after) >= least:
-            stop = self.start + min(ready, self.size)
-            window = Window(self.held[..., : stop + self.after], self.start, stop)
-            dropped = max(stop - self.before, 0)
-            self.held = self.held[..., dropped:]
-            self.start = stop - dropped
+    def take(self, size: int, has_ended: bool) -> Window | None:
+        """The next window, of this size, if it has come. At the end of the signal it may be shorter."""
+        if self.held is None:
+            return None
+        ready = self.held.shape[-1] - self.start - (0 if has_ended else self.after)
+        if ready < (1 if has_ended or self.is_eager else size):
+            return None
+        stop = self.start + min(ready, size)
+        window = Window(self.held[..., : stop + self.after], self.start, stop)
+        dropped = max(stop - self.before, 0)
+        self.held = self.held[..., dropped:]
+        self.start = stop - dropped
+        return window
+
+    def _windows(self, is_last: bool) -> Iterator[Window]:
+        while window := self.take(self.size, has_ended=False):
+            yield window
+        while is_last and (window := self.take(self.size, has_ended=True)):
             yield window
 
 

@@ -1,138 +1,36 @@
 """A .lace file to audio."""
 
-import itertools
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, nullcontext
-from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
 from ..atomic import open_output, open_recording
-from ..audio.samples import AudioProperties, Samples, resample_stream
+from ..audio.samples import AudioProperties, Resampler, Samples
 from ..audio.tags import without_location
 from ..audio.writer import AudioWriter
-from ..byte_io import Input, PathOrFile, is_path, name_of, open_input
+from ..byte_io import PathOrFile, is_path, name_of, open_input
 from ..codec.gain import to_scales
 from ..codec.loading import load_named_codec
 from ..codec.modeling_lace_codec import LaceCodecModel
-from ..codec.stream_decoder import StreamDecoder
-from ..format.contents import MAX_EXPANSION, NO_CODE, Block, Damage, Header, LaceFileError, most_samples
-from ..format.reader import LaceReader
-from ..interrupts import held_interrupt, interrupts_held
-from .marks import mark_tags, seal
+from ..codec.stream_decoder import Piece, StreamDecoder
+from ..codec.windows import Chunker
+from ..format.contents import MAX_EXPANSION, NO_CODE, Block, Header
+from ..interrupts import interrupts_held
 from .progress import note_kept, with_progress
-from .stereo import to_channels
-
-_SILENCE_FRAMES = 512
-
-
-class Gap(NamedTuple):
-    """Damage from `start` to `end` seconds of the whole recording. With no `end`, all after `start` is lost."""
-
-    start: float
-    end: float | None
-    description: str
-
-
-@dataclass(frozen=True)
-class Request:
-    """What to decode: the arguments of `decode_file` that have these names."""
-
-    start: float = 0.0
-    end: float | None = None
-    salvage: bool = False
-    max_expansion: float = MAX_EXPANSION
-    keep_location: bool = False
-
-    def __post_init__(self) -> None:
-        if not 0 <= self.start < 2**40:
-            raise ValueError(f"start must be a time from 0 s on, not {self.start:g}.")
-        if self.end is not None and not self.end > self.start:
-            raise ValueError(f"There is no sample between start {self.start:g} s and end {self.end:g} s.")
-        if not self.max_expansion > 0:
-            raise ValueError(f"max_expansion must be above 0, not {self.max_expansion:g}.")
-
-
-class Timeline:
-    """Reads a file's blocks once, and deals with damage and size as the request says.
-
-    Args:
-        size: The file's bytes, if they are known in advance.
-
-    Attributes:
-        gaps: With `salvage`, the damage that has been met so far.
-    """
-
-    def __init__(self, reader: LaceReader, request: Request, size: int = 0) -> None:
-        self.reader, self.header, self.request, self._size = reader, reader.header, request, size
-        self.gaps: list[Gap] = []
-        rate, self._samples_held = self.header.sampling_rate, 2**63 - 1
-        self._asked = range(round(request.start * rate), round(min(request.end or math.inf, 2**41) * rate))
-        if not self._asked:
-            raise ValueError(f"There is no sample between start {request.start:g} s and end {request.end:g} s.")
-        self.frames = range(self.header.frames_of(self._asked.start + 1) - 1, self.header.frames_of(self._asked.stop))
-
-    @property
-    def samples(self) -> range:
-        """The samples that were asked for. They shrink to those that the file has, once its end has been read."""
-        stated = self.reader.trailer.num_samples if self.reader.trailer else self._samples_held
-        return range(self._asked.start, min(self._asked.stop, stated, self._samples_held))
-
-    def blocks(self, first_frame: int) -> Iterator[Block]:
-        """Yield the blocks from the one that holds `first_frame`. Silent ones stand in for those that are lost."""
-        for item in self.reader:
-            # An interrupt ends a live stream before its end has come.
-            if isinstance(item, Damage) and not (item.stop is None and held_interrupt()):
-                self._accept(item)
-            if item.stop is None:
-                self._samples_held = self.header.samples_of(item.start)
-            elif item.stop > first_frame:
-                self._check_size(item.stop)
-                yield from [item] if isinstance(item, Block) else self._silence(max(item.start, first_frame), item.stop)
-        if not self.samples:
-            seconds = self.samples.stop / self.header.sampling_rate
-            if not seconds:
-                raise LaceFileError(f"{self.reader.name} has no whole block, so there is no audio to decode.")
-            raise ValueError(f"start must be from 0 to under the audio's {seconds:.2f} s, not {self.request.start:g}.")
-
-    def survey(self) -> int:
-        """Raise whatever decoding would raise of the file, and return the number of samples."""
-        for block in self.blocks(self.frames.start):
-            if block.start >= self.frames.stop:
-                break
-        return len(self.samples)
-
-    def _accept(self, damage: Damage) -> None:
-        is_whole = self.request.start == 0 and self.request.end is None
-        stop = math.inf if damage.stop is None else damage.stop
-        if is_whole or max(damage.start, self.frames.start) < min(stop, self.frames.stop):
-            if not self.request.salvage:
-                raise self.reader.error(damage)
-            self.gaps.append(Gap(*self.reader.seconds(damage), self.reader.describe(damage)))
-
-    def _check_size(self, frames_so_far: int) -> None:
-        header, size = self.header, max(self._size, self.reader.bytes_read)
-        samples = header.samples_per_frame * (min(frames_so_far, self.frames.stop) - self.frames.start)
-        if samples > most_samples(size, self.request.max_expansion):
-            raise LaceFileError(
-                f"{self.reader.name} asks for {samples:,.0f} samples from {size:,} bytes, which is more than "
-                f"{self.request.max_expansion:,.0f} for each. If you trust it, raise --max-expansion."
-            )
-
-    def _silence(self, start: int, stop: int) -> Iterator[Block]:
-        for first in range(start, stop, _SILENCE_FRAMES):
-            shape = (self.header.channels, self.header.num_quantizers, min(_SILENCE_FRAMES, stop - first))
-            yield Block(first, np.broadcast_to(np.int64(NO_CODE), shape), np.broadcast_to(np.False_, shape))
-
+from .provenance import provenance_tags, write_checksum
+from .stereo import Upmixer
+from .timeline import Gap, Request, Timeline
 
 # How far into a window the one before it reaches, through the fade, the stereo's glide and the resampler's filter.
 _SEAM_SECONDS = 0.25
 # Ctrl-C reaches the encoder at the other end of a pipe too, which then has a window, or a few chunks, left to code.
-_PATIENCE_SECONDS, _LIVE_PATIENCE_SECONDS = 30.0, 5.0
+_PATIENCE_SECONDS = 30.0
+_STREAMING_PATIENCE_SECONDS = 5.0
 
 FindCodec = Callable[[Header, str], LaceCodecModel]
 """Gives the model for a file, from its header and its name."""
@@ -169,7 +67,7 @@ def decode_file(
         With `salvage`, the gaps.
     """
     request = Request(start, end, salvage, max_expansion, keep_location)
-    return decode(source, target, find_codec if codec is None else lambda *_: codec, request, overwrite, format)
+    return decode(source, target, codec_finder(codec), request, overwrite, format)
 
 
 def decode(
@@ -179,51 +77,158 @@ def decode(
     request: Request,
     overwrite: bool = False,
     kind: str | None = None,
-    mark: str | None = None,
+    provenance: str | None = None,
 ) -> list[Gap]:
-    """`decode_file`, for a caller that finds models in its own way. A `mark` needs a path as the target."""
-    suffix = Path(str(target)).suffix[1:].lower() if is_path(target) else ""
-    if kind and suffix and kind.lower() != suffix:
-        raise ValueError(f"The format {kind} contradicts the suffix of {target}.")
-    with open_input(source) as stream, nullcontext() if stream.seekable() else interrupts_held(), ExitStack() as opened:
-        stream.patience = _PATIENCE_SECONDS
-        opening = open_output(target, overwrite, [source]) if stream.seekable() else open_recording(target, overwrite)
+    """`decode_file`, for a caller that finds models in its own way. A `provenance` id needs a path as the target."""
+    kind = _output_format(target, kind)
+    with open_input(source) as data, nullcontext() if data.seekable() else interrupts_held(), ExitStack() as opened:
+        data.patience = _PATIENCE_SECONDS
+        opening = open_output(target, overwrite, [source]) if data.seekable() else open_recording(target, overwrite)
         output = opened.enter_context(opening)
+
         # What can be refused is refused before a model loads or a sample is written.
-        num_samples = _timeline(stream, request).survey() if stream.seekable() else 0
-        timeline = _timeline(stream, request)
+        num_samples = Timeline.of(data, request).survey() if data.seekable() else 0
+        timeline = Timeline.of(data, request)
         header = timeline.header
-        tags = timeline.reader.tags if request.keep_location else without_location(timeline.reader.tags)
-        if mark:
-            tags = tags | mark_tags(mark)
-        properties = AudioProperties(header.sampling_rate, header.channels, header.layout, header.depth, tags)
-        writer = AudioWriter(
-            output, name_of(target), kind or (suffix if is_path(target) else "wav"), properties, num_samples
-        )
-        check_codec(codec := find(header, stream.label), header, stream.label)
-        stream.patience = _LIVE_PATIENCE_SECONDS if header.chunk_frames else _PATIENCE_SECONDS
         rate = header.sampling_rate
-        writer.write(with_progress(_decode_samples(timeline, codec), "Decoding", rate, num_samples / rate or None))
-        if mark:
-            seal(output)
+        tags = timeline.reader.tags if request.keep_location else without_location(timeline.reader.tags)
+        if provenance:
+            tags = tags | provenance_tags(provenance)
+        properties = AudioProperties(rate, header.channels, header.layout, header.depth, tags)
+        writer = AudioWriter(output, name_of(target), kind, properties, num_samples)
+        codec = find(header, data.label)
+        _check_codec(codec, header, data.label)
+
+        if header.chunk_frames:
+            data.patience = _STREAMING_PATIENCE_SECONDS
+        writer.write(with_progress(_requested_samples(timeline, codec), "Decoding", rate, num_samples / rate or None))
+        if provenance:
+            write_checksum(output)
         opened.close()
         note_kept(target, len(timeline.samples) / rate)
     return timeline.gaps
 
 
-def find_gaps(source: Path, request: Request) -> list[Gap]:
-    """What decoding would raise of a file's damage, or with `salvage` return, without a model."""
-    with open_input(source) as stream:
-        (timeline := _timeline(stream, request)).survey()
-        return timeline.gaps
+class FileDecoder:
+    """Turns the blocks of a file into its recording, from at most `start_frame` on. It undoes `FileEncoder`.
+
+    The model decodes each stream in windows. The streams are mixed into channels, and resampled to the source's rate.
+
+    Attributes:
+        first_frame: The first that it needs. The blocks that are pushed must start with the one that holds it.
+        first_sample: The place in the recording at which its output starts.
+    """
+
+    def __init__(self, header: Header, codec: LaceCodecModel, start_frame: int) -> None:
+        self.header = header
+        windowing = codec.windowing(header.chunk_frames)
+        # The windows must lie where they do when the whole file is decoded.
+        earliest = max(start_frame - math.ceil(_SEAM_SECONDS * header.frame_rate), 0)
+        origin = earliest - earliest % windowing.size if windowing.size else 0
+        self.first_frame = max(origin - windowing.lead, 0)
+        self._decoder = StreamDecoder(windowing, self.first_frame, origin - self.first_frame)
+        self._upmixer = Upmixer(header, origin) if header.pairs else None
+
+        rate = header.sampling_rate
+        model_rate = header.model_sampling_rate
+        self._resampler = Resampler(model_rate, rate, header.channels)
+        # The resampler has to start on an instant that both rates have a sample at, so silence goes first.
+        silence = origin * header.hop_length % (model_rate // math.gcd(model_rate, rate))
+        self.first_sample = (origin * header.hop_length - silence) * rate // model_rate
+        # The length comes last in a file, so what may be the padding of its last frame has to wait for it.
+        self._output = Chunker(size=2 * rate, before=0, after=header.samples_of(1) + 2, is_eager=True)
+        self._output.add(torch.from_numpy(self._resampler.push(np.zeros((silence, header.channels), np.float32)).T))
+
+    def push(self, block: Block) -> Iterator[Samples]:
+        """Take the next block, and yield the `(samples, channels)` chunks that it completes."""
+        if self._upmixer:
+            self._upmixer.expect(block)
+        for streams in self._decode(_pieces(block, self.first_frame), is_last=False):
+            yield from self._to_samples(streams)
+
+    def flush(self) -> Iterator[Samples]:
+        """End the file, and yield the chunks that are left."""
+        for streams in self._decode([(None, None)] * self.header.channels, is_last=True):
+            yield from self._to_samples(streams)
+        if self._upmixer:
+            for channels in self._upmixer.feed(None, is_last=True):
+                yield from self._resample(channels)
+        yield from self._release(self._resampler.flush(), is_last=True)
+
+    @torch.no_grad()
+    def _decode(self, pieces: list[Piece], is_last: bool) -> Iterator[torch.Tensor]:
+        """Yield `(streams, samples)` for each window that these frames complete."""
+        # One stream at a time: a batch may round otherwise, and a channel must get the samples of a mono file.
+        streams = [self._decoder.feed({key: piece}, is_last) for key, piece in enumerate(pieces)]
+        for windows in zip(*streams, strict=True):
+            yield torch.cat([audio for _, audio in windows]).cpu()
+
+    def _to_samples(self, streams: torch.Tensor) -> Iterator[Samples]:
+        for channels in self._upmixer.feed(streams, is_last=False) if self._upmixer else [streams]:
+            yield from self._resample(channels)
+
+    def _resample(self, channels: torch.Tensor) -> Iterator[Samples]:
+        # A second at a time, as a whole window could be large at the source's rate.
+        for second in channels.split(self.header.model_sampling_rate, 1):
+            yield from self._release(self._resampler.push(second.T.numpy()), is_last=False)
+
+    def _release(self, samples: Samples, is_last: bool) -> Iterator[Samples]:
+        for window in self._output.feed(torch.from_numpy(samples.T), is_last):
+            yield window.values[:, : window.stop].T.numpy()
 
 
-def find_codec(header: Header, name: str) -> LaceCodecModel:
-    """The model that a file names, if this machine has it."""
-    return load_named_codec(header.model, name)
+def _pieces(block: Block, first_frame: int) -> list[Piece]:
+    """Each stream's `(1, layers, frames)` codes and `(frames,)` scales, without any frames before this one."""
+    first = max(first_frame - block.start, 0)
+    codes = torch.tensor(block.codes[:, None, :, first:])
+    scales = torch.ones(1) if block.gains is None else to_scales(torch.from_numpy(block.gains[:, first:]))
+    is_coded = codes[:, 0, 0] != NO_CODE
+    return list(zip(codes, torch.where(is_coded, scales, 0), strict=True))
 
 
-def check_codec(codec: LaceCodecModel, header: Header, name: str) -> None:
+def _requested_samples(timeline: Timeline, codec: LaceCodecModel) -> Iterator[Samples]:
+    """Yield `(samples, channels)` chunks: the timeline's part of what the whole file decodes to."""
+    decoder = FileDecoder(timeline.header, codec, timeline.frames.start)
+
+    def chunks() -> Iterator[Samples]:
+        for block in timeline.blocks(decoder.first_frame):
+            yield from decoder.push(block)
+        yield from decoder.flush()
+
+    position = decoder.first_sample
+    for chunk in chunks():
+        wanted = timeline.samples
+        yield chunk[max(wanted.start - position, 0) : max(wanted.stop - position, 0)]
+        position += len(chunk)
+        if wanted and position >= wanted.stop and timeline.request.end is not None:
+            return
+
+
+def codec_finder(codec: LaceCodecModel | None, device: Any = "cpu") -> FindCodec:
+    """Gives this model for every file, or with None the one that a file names, if this machine has it."""
+    latest: dict[str, LaceCodecModel] = {}
+
+    def find(header: Header, name: str) -> LaceCodecModel:
+        if codec is not None:
+            return codec
+        if header.model not in latest:
+            latest.clear()
+            latest[header.model] = load_named_codec(header.model, name).to(device)
+        return latest[header.model]
+
+    return find
+
+
+def _output_format(target: PathOrFile, kind: str | None) -> str:
+    if not is_path(target):
+        return kind or "wav"
+    suffix = Path(str(target)).suffix[1:].lower()
+    if kind and suffix and kind.lower() != suffix:
+        raise ValueError(f"The format {kind} contradicts the suffix of {target}.")
+    return kind or suffix
+
+
+def _check_codec(codec: LaceCodecModel, header: Header, name: str) -> None:
     """Raise unless the file's tokens are this model's."""
     if header.fingerprint not in codec.fingerprints():
         raise ValueError(
@@ -232,79 +237,3 @@ def check_codec(codec: LaceCodecModel, header: Header, name: str) -> None:
         )
     if (header.model_sampling_rate, header.hop_length) != (codec.config.sampling_rate, codec.config.hop_length):
         raise ValueError(f"{name} was made with another model: its sampling rate or hop length differs.")
-
-
-def _timeline(stream: Input, request: Request) -> Timeline:
-    stream.seek(0)
-    return Timeline(LaceReader(stream, stream.label), request, stream.bytes_known)
-
-
-def _decode_samples(timeline: Timeline, codec: LaceCodecModel) -> Iterator[Samples]:
-    """Yield `(samples, channels)` chunks: the timeline's part of what the whole file decodes to."""
-    header = timeline.header
-    rates = model_rate, rate = header.model_sampling_rate, header.sampling_rate
-    # The windows must lie where they do when the whole file is decoded.
-    window = codec.windowing(header.chunk_frames).size or timeline.frames.stop
-    origin = max(timeline.frames.start - math.ceil(_SEAM_SECONDS * header.frame_rate), 0) // window * window
-    # The resampler has to start on an instant that both rates have a sample at.
-    silence = origin * header.hop_length % (model_rate // math.gcd(*rates))
-    position = (origin * header.hop_length - silence) * rate // model_rate
-    seconds = (part.T.numpy() for audio in _decode_from(origin, timeline, codec) for part in audio.split(model_rate, 1))
-    chunks = itertools.chain([np.zeros((silence, header.channels), np.float32)], seconds)
-    # The length comes last in a file, so what may be the padding of its last frame has to wait for it.
-    for chunk in _lagging(resample_stream(chunks, *rates, header.channels), header.samples_of(1) + 2):
-        wanted = timeline.samples
-        yield chunk[max(wanted.start - position, 0) : max(wanted.stop - position, 0)]
-        position += len(chunk)
-        if wanted and position >= wanted.stop and timeline.request.end is not None:
-            return
-
-
-def _lagging(chunks: Iterator[Samples], lag: int) -> Iterator[Samples]:
-    """The same audio, with its latest `lag` samples held back until more has come or it has ended."""
-    held = next(chunks)
-    for chunk in chunks:
-        held = np.concatenate([held, chunk])
-        yield held[:-lag]
-        held = held[-lag:]
-    yield held
-
-
-def _decode_from(origin: int, timeline: Timeline, codec: LaceCodecModel) -> Iterator[torch.Tensor]:
-    """Yield `(channels, samples)` at the model's rate, from frame `origin` on."""
-    header, windowing = timeline.header, codec.windowing(timeline.header.chunk_frames)
-    first = max(origin - windowing.lead, 0)
-    blocks = timeline.blocks(first)
-    if header.pairs:
-        blocks, for_stereo = itertools.tee(blocks)
-    codes = (_frames_from(max(first - block.start, 0), block) for block in blocks)
-    audio = _decode_streams(codes, [StreamDecoder(windowing, first, origin - first) for _ in range(header.channels)])
-    if not header.pairs:
-        yield from audio
-        return
-    # Stereo is undone in whole blocks, so the first one gets silence up to the origin.
-    for opening in itertools.islice(for_stereo, 1):
-        early = (origin - opening.start) * header.hop_length
-        padded = itertools.chain([torch.zeros(header.channels, early)], audio)
-        for channels in to_channels(padded, header, itertools.chain([opening], for_stereo)):
-            yield channels[:, early:]
-            early = max(early - channels.shape[1], 0)
-
-
-def _frames_from(first: int, block: Block) -> tuple[torch.Tensor, torch.Tensor]:
-    """A block's `(streams, 1, layers, frames)` codes and `(streams, frames)` scales."""
-    codes = torch.tensor(block.codes[:, None, :, first:])
-    scales = 1.0 if block.gains is None else to_scales(torch.from_numpy(block.gains[:, first:]))
-    return codes, scales * (codes[:, 0, 0] != NO_CODE)
-
-
-@torch.no_grad()
-def _decode_streams(
-    chunks: Iterator[tuple[torch.Tensor, torch.Tensor]], decoders: list[StreamDecoder]
-) -> Iterator[torch.Tensor]:
-    """Yield `(streams, samples)` for each window of what `_frames_from` gives."""
-    for chunk in itertools.chain(chunks, [None]):
-        pieces = [(None, None)] * len(decoders) if chunk is None else zip(*chunk, strict=True)
-        streams = [each.feed({None: own}, chunk is None) for each, own in zip(decoders, pieces, strict=True)]
-        for windows in zip(*streams, strict=True):
-            yield torch.cat([audio for _, audio in windows]).cpu()

@@ -1,6 +1,7 @@
 """What a .lace file holds, without a model."""
 
 import math
+from collections import Counter
 from dataclasses import asdict
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from ..byte_io import PathOrFile, open_input
 from ..format.bits import GAIN_BITS, token_bytes
-from ..format.contents import NO_CODE
+from ..format.contents import NO_CODE, Block, Header
 from ..format.reader import LaceReader
 
 
@@ -21,23 +22,19 @@ def describe_file(source: PathOrFile) -> dict[str, Any]:
     """
     with open_input(source) as stream:
         reader = LaceReader(stream, stream.label)
-        header, lengths, coded_frames, segments, timed, stored = reader.header, [], 0, 0, 0, 0
+        header = reader.header
+        lengths = []
+        totals = Counter[str]()
         for block in reader.blocks():
             lengths.append(block.stop - block.start)
-            coded_frames += int((block.codes[:, 0] != NO_CODE).sum())
-            coded = block.ends[block.codes[:, 0, 0] != NO_CODE]
-            stored += token_bytes(coded, header.codebook_size, header.max_duration, header.layerwise)
-            stored += 0 if block.gains is None else GAIN_BITS // 8 * int(np.count_nonzero(np.diff(block.gains)))
-            counts = block.ends.sum(-1)
-            segments += int(counts.sum())
-            # As in `count_bits`, a layer at the full rate needs no durations, and shared ones count once.
-            timed += int(np.where(counts < lengths[-1], counts, 0)[:, : None if header.layerwise else 1].sum())
+            totals.update(_count(block, header))
         size = stream.size()
     assert reader.trailer is not None, "a file without one is damaged"
     seconds = reader.trailer.num_samples / header.sampling_rate
-    bits = segments * math.log2(header.codebook_size) + timed * math.log2(header.max_duration)
     if "bandwidth" in reader.trailer.settings:
-        bits = 8 * stored
+        bits: float = totals["stored_bits"]
+    else:
+        bits = totals["codes"] * math.log2(header.codebook_size) + totals["durations"] * math.log2(header.max_duration)
     return {
         "version": reader.version,
         **asdict(header),
@@ -51,6 +48,24 @@ def describe_file(source: PathOrFile) -> dict[str, Any]:
         "bitrate": bits * header.frame_rate / sum(lengths),
         "file_bitrate": 8 * size / seconds,
         "frame_rate": header.frame_rate,
-        "segment_rate": segments * header.frame_rate / (header.num_quantizers * coded_frames),
-        "streams": coded_frames / sum(lengths),
+        "segment_rate": totals["codes"] * header.frame_rate / (header.num_quantizers * totals["coded_frames"]),
+        "streams": totals["coded_frames"] / sum(lengths),
+    }
+
+
+def _count(block: Block, header: Header) -> dict[str, int]:
+    """What a block holds, over all its streams."""
+    num_frames = block.stop - block.start
+    is_coded = block.codes[:, 0, 0] != NO_CODE
+    stored_bits = 8 * token_bytes(block.ends[is_coded], header.codebook_size, header.max_duration, header.layerwise)
+    if block.gains is not None:
+        stored_bits += GAIN_BITS * int(np.count_nonzero(np.diff(block.gains)))
+    segments = block.ends.sum(-1)
+    # As in `count_bits`, a layer at the full rate needs no durations, and shared ones count once.
+    timed = segments if header.layerwise else segments[:, :1]
+    return {
+        "coded_frames": num_frames * int(is_coded.sum()),
+        "codes": int(segments.sum()),
+        "durations": int(timed[timed < num_frames].sum()),
+        "stored_bits": stored_bits,
     }

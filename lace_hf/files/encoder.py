@@ -1,12 +1,11 @@
 """Audio to a .lace file."""
 
-import itertools
 import math
 import os
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -16,7 +15,7 @@ import torch
 from ..atomic import open_output
 from ..audio.listing import AUDIO_SUFFIXES
 from ..audio.reader import AudioReader, open_audio
-from ..audio.samples import AudioProperties, Samples, check_peak, resample_stream
+from ..audio.samples import AudioProperties, Resampler, Samples, check_peak
 from ..audio.tags import without_location
 from ..byte_io import PathOrFile, is_path, open_input
 from ..codec.defaults import chunk_frames, file_options
@@ -34,7 +33,7 @@ from ..quantization.quantizer import split_items
 from ..quantization.resolution import merge
 from ..quantization.segments import expand
 from .progress import note_kept, with_progress
-from .stereo import stereo_pairs, to_streams
+from .stereo import Downmixer, Streams, stereo_pairs
 
 # Lossy formats overshoot full scale a little. A file far above it would come back clipped, not at its level.
 _LOUDEST = 2.0
@@ -62,145 +61,156 @@ def encode_file(
             A recording from a pipe is there from its first block on, so that a crash or a full disk does not lose it.
         codec: The model.
         overwrite: Whether an existing `target` may be replaced.
-        chunk_seconds: Code live, and write each chunk of this length as soon as its audio has come.
+        chunk_seconds: Stream: write each chunk of this length as soon as its audio has come.
         track: Which audio track to read, counted from 1. A source that has several needs it.
         keep_location: Whether to copy the tags that say where it was recorded, which phones add unasked.
         options: As for `LaceCodecModel.encode`, but with no rate, threshold or depth, `vbr` is on.
     """
-    chosen, frames = plan_encoding(codec, chunk_seconds, options)
+    encode(source, target, Encoding.resolve(codec, options, chunk_seconds, track, keep_location), overwrite)
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """All that decides a .lace file, apart from its source. `chunk_frames` is 0 unless it is streamed."""
+
+    codec: LaceCodecModel
+    options: Options
+    chunk_frames: int
+    track: int | None
+    keep_location: bool
+
+    @classmethod
+    def resolve(
+        cls,
+        codec: LaceCodecModel,
+        overrides: Overrides,
+        chunk_seconds: float | None,
+        track: int | None,
+        keep_location: bool,
+    ) -> "Encoding":
+        """From the arguments of `encode_file`."""
+        frames = 0 if chunk_seconds is None else chunk_frames(chunk_seconds, codec.config)
+        return cls(codec, file_options(codec.config, overrides, frames), frames, track, keep_location)
+
+    def header(self, source: AudioProperties) -> Header:
+        """That of the file for such a recording."""
+        config = self.codec.config
+        return Header(
+            sampling_rate=source.sampling_rate,
+            channels=source.channels,
+            model_sampling_rate=config.sampling_rate,
+            hop_length=config.hop_length,
+            codebook_size=config.codebook_size,
+            num_quantizers=int(self.options.num_quantizers),
+            max_duration=int(self.options.max_duration),
+            layerwise=self.options.layerwise,
+            fingerprint=self.codec.fingerprint(),
+            model=self.codec.origin,
+            layout=source.layout,
+            depth=source.depth,
+            pairs=stereo_pairs(source.channels, source.layout),
+            chunk_frames=self.chunk_frames,
+            has_gains=self.options.normalize,
+        )
+
+    def settings(self) -> dict[str, Any]:
+        """What the header leaves out, as JSON gives it back. By this, a folder knows that a file is up to date."""
+        settings = _option_settings(self.options, self.codec)
+        if self.options.vbr:
+            settings["vbr_version"] = VBR_VERSION
+        if self.track:
+            settings["track"] = self.track
+        if self.keep_location:
+            settings["keep_location"] = True
+        settings["weights"] = self.codec.encoding_digest()
+        return settings
+
+
+def encode(source: PathOrFile, target: PathOrFile, encoding: Encoding, overwrite: bool) -> None:
+    """`encode_file`, once its options are resolved."""
     if is_path(target) and Path(str(target)).suffix.lower() in AUDIO_SUFFIXES:
         raise ValueError(f"{target} is the name of an audio file. End the output in .lace.")
-    with (
-        open_input(source) as data,
-        nullcontext() if data.seekable() else interrupts_held(),
-        ExitStack() as output,
-    ):
+    is_streaming = encoding.chunk_frames > 0
+    with open_input(source) as data, nullcontext() if data.seekable() else interrupts_held(), ExitStack() as output:
         stream = output.enter_context(open_output(target, overwrite, [source]))
-        with open_audio(data, frames > 0, track) as audio:
-            header, num_samples = header_for(audio.properties, codec, chosen, frames), 0
-
-            def counted() -> Iterator[Samples]:
-                nonlocal num_samples
-                for chunk in with_progress(
-                    _checked(audio, frames > 0), "Encoding", header.sampling_rate, audio.seconds
-                ):
-                    num_samples += len(chunk)
-                    yield chunk
-
+        with open_audio(data, is_streaming, encoding.track) as audio:
+            header = encoding.header(audio.properties)
             tags = audio.properties.tags
-            writer = LaceWriter(stream, header, tags if keep_location else without_location(tags))
-            chunks = resample_stream(counted(), header.sampling_rate, header.model_sampling_rate, header.channels)
-            for block in _encode_blocks((torch.from_numpy(chunk.T) for chunk in chunks), header, codec, chosen):
-                writer.write(block)
-                if block.start == 0 and is_path(target) and not data.seekable():
-                    output.close()
-                    writer.stream = output.enter_context(_going_on(Path(str(target))))
-        writer.finish(Trailer(num_samples, data.content_hash(), settings_for(codec, chosen, track, keep_location)))
+            writer = LaceWriter(stream, header, tags if encoding.keep_location else without_location(tags))
+            encoder = FileEncoder(header, encoding.codec, encoding.options)
+
+            def write(blocks: list[Block]) -> None:
+                for block in blocks:
+                    writer.write(block)
+                    if block.start == 0 and is_path(target) and not data.seekable():
+                        output.close()  # This moves the recording to its place, where it then grows.
+                        writer.stream = output.enter_context(_appending(Path(str(target))))
+
+            for chunk in with_progress(_chunks(audio, is_streaming), "Encoding", header.sampling_rate, audio.seconds):
+                write(encoder.push(chunk))
+            write(encoder.flush())
+        writer.finish(Trailer(encoder.num_samples, data.content_hash(), encoding.settings()))
         output.close()
-        note_kept(target, num_samples / header.sampling_rate)
+        note_kept(target, encoder.num_samples / header.sampling_rate)
 
 
-def plan_encoding(codec: LaceCodecModel, chunk_seconds: float | None, overrides: Overrides) -> tuple[Options, int]:
-    """The options of `encode_file`, and the frames in a live chunk or 0."""
-    frames = 0 if chunk_seconds is None else chunk_frames(chunk_seconds, codec.config)
-    return file_options(codec.config, overrides, frames), frames
+class FileEncoder:
+    """Turns a recording into the blocks of its file.
 
+    The audio is resampled to the model's rate, and its channels are mixed into streams a block at a time. The model
+    codes each stream in windows, which are longer than blocks so that segments go where a whole window needs them.
+    Their tokens are then cut into blocks again.
 
-def header_for(source: AudioProperties, codec: LaceCodecModel, options: Options, live_frames: int = 0) -> Header:
-    """The header of the file that this model makes of such a recording."""
-    return Header(
-        sampling_rate=source.sampling_rate,
-        channels=source.channels,
-        model_sampling_rate=codec.config.sampling_rate,
-        hop_length=codec.config.hop_length,
-        codebook_size=codec.config.codebook_size,
-        num_quantizers=int(options.num_quantizers),
-        max_duration=int(options.max_duration),
-        layerwise=options.layerwise,
-        fingerprint=codec.fingerprint(),
-        model=codec.origin,
-        layout=source.layout,
-        depth=source.depth,
-        pairs=stereo_pairs(source.channels, source.layout),
-        chunk_frames=live_frames,
-        has_gains=options.normalize,
-    )
-
-
-def settings_for(codec: LaceCodecModel, options: Options, track: int | None, keep_location: bool) -> dict[str, Any]:
-    """What decides a file and is not in its header, as JSON gives it back.
-
-    That is the model, the control, any other option that differs from the model's, `vbr`'s version, and these keywords.
+    Attributes:
+        num_samples: Those that were pushed, per channel.
     """
-    if options.rate_control == "fixed" and not options.vbr:  # The bandwidth stands for the rate that it chose.
-        options = options.with_control(compression_rate=options.nominal_rate)
-    values = {name: np.asarray(value).tolist() for name, value in vars(options).items() if value is not None}
-    control = {name: values[name] for name in CONTROL_NAMES if name in values}
-    own = merge(asdict(codec.config.options(vbr=False)), control | {name: values[name] for name in _IN_HEADER[2:]})
-    own |= {"vbr": False} | ({"full_rate_layers": 0} if options.vbr else {})
-    if options.rate_control == "fixed":
-        own |= {name: values.get(name) for name in BITRATE_NAMES}
-    changed = {name: value for name, value in values.items() if name not in _IN_HEADER and value != own[name]}
-    settings = control | changed
-    if options.vbr:
-        settings["vbr_version"] = VBR_VERSION
-    if track:
-        settings["track"] = track
-    if keep_location:
-        settings["keep_location"] = True
-    return settings | {"weights": codec.encoding_digest()}
 
+    def __init__(self, header: Header, codec: LaceCodecModel, options: Options) -> None:
+        self.header = header
+        self.num_samples = 0
+        block_frames = min(header.chunk_frames or span_frames(options, codec.config.sizes), header.max_block_frames)
+        self._resampler = Resampler(header.sampling_rate, header.model_sampling_rate, header.channels)
+        self._downmixer = Downmixer(header, block_frames)
+        self._encoder = StreamEncoder(codec.windowing(header.chunk_frames), options)
+        self._tokens = Chunker(block_frames, 0, 0)
+        # The first frame and the stereo parameters of each block that still waits for its tokens.
+        self._waiting = deque[tuple[int, tuple[tuple[StereoParameters, ...], ...]]]()
 
-def _checked(audio: AudioReader, is_live: bool) -> Iterator[Samples]:
-    try:
-        for chunk in audio.chunks() if audio.input.seekable() and not is_live else audio.chunks(0):
-            if not np.isfinite(peak := np.abs(chunk).max()):
-                raise ValueError(f"{audio.input.label} holds NaN or infinite samples.")
-            check_peak(peak, audio.input.label, _LOUDEST)
-            yield chunk
-    except ValueError:
-        # An interrupt ends a pipe anywhere, such as in the middle of a frame.
-        if not held_interrupt():
-            raise
+    def push(self, samples: Samples) -> list[Block]:
+        """Take `(samples, channels)` at the source's rate, and return the blocks that they complete."""
+        self.num_samples += len(samples)
+        return self._feed(self._resampler.push(samples), is_last=False)
 
+    def flush(self) -> list[Block]:
+        """End the recording, and return the blocks that are left."""
+        return self._feed(self._resampler.flush(), is_last=True)
 
-@contextmanager
-def _going_on(path: Path) -> Iterator[BinaryIO]:
-    """Add to a recording that is in its place already."""
-    try:
-        with path.open("ab") as stream:
-            yield stream
-            os.fsync(stream.fileno())  # Some file systems report a full disk only now.
-    except (ValueError, OSError) as error:
-        error.add_note(f"What came before is in {path}, which `lace decode --salvage` reads.")
-        raise
+    def _feed(self, resampled: Samples, is_last: bool) -> list[Block]:
+        for streams in self._downmixer.feed(torch.from_numpy(resampled.T).contiguous(), is_last):
+            self._waiting.append((streams.frames.start, streams.stereo))
+            self._encode(streams)
+        if is_last:
+            self._encode(None)
+        return [self._block(window.values[..., : window.stop]) for window in self._tokens.feed(None, is_last)]
 
+    def _encode(self, streams: Streams | None) -> None:
+        """Give the model a block of each stream, or with None their end. Keep the tokens of any windows it codes."""
+        rows = []
+        # One stream at a time: a batch may round otherwise, and a channel must get the tokens of a mono file.
+        for key in range(self.header.channels):
+            if streams is not None and not streams.is_coded[key]:
+                self._encoder.skip(key, streams.frames)
+            audio = None if streams is None else streams.audio[key]
+            windows = self._encoder.feed({key: audio}, is_last=streams is None)
+            rows.append([_as_frames(window, self.header) for _, window in windows])
+        if rows[0]:  # All streams complete the same frames.
+            self._tokens.add(torch.stack([torch.cat(row, -1) for row in rows], 1))
 
-def _encode_blocks(
-    chunks: Iterable[torch.Tensor], header: Header, codec: LaceCodecModel, options: Options
-) -> Iterator[Block]:
-    """The model's windows are longer than the file's blocks, so that segments go where a whole window needs them."""
-    size = min(header.chunk_frames or span_frames(options, codec.config.sizes), header.max_block_frames)
-    encoders = [StreamEncoder(codec.windowing(header.chunk_frames), options) for _ in range(header.channels)]
-    stereo = deque[tuple[tuple[StereoParameters, ...], ...]]()
-
-    def frames(streams: Iterable[Iterator[tuple[None, Encoded]]]) -> Iterator[torch.Tensor]:
-        """`(3, streams, layers, frames)`, if they had a window to code. All streams have the same."""
-        rows = [[_as_frames(each, header) for _, each in stream] for stream in streams]
-        if rows[0]:
-            yield torch.stack([torch.cat(row, -1) for row in rows], 1)
-
-    def tokens() -> Iterator[torch.Tensor]:
-        for index, (audio, mix) in enumerate(to_streams(chunks, header, size)):
-            stereo.append(mix.stereo)
-            for encoder in itertools.compress(encoders, ~mix.is_coded):
-                encoder.skip(None, range(index * size, (index + 1) * size))
-            yield from frames(each.feed({None: own}) for each, own in zip(encoders, audio, strict=True))
-        yield from frames(each.feed({None: None}, is_last=True) for each in encoders)
-
-    for index, (values, _, stop) in enumerate(Chunker(size, 0, 0).cut(tokens())):
-        codes, ends, gains = values[..., :stop].numpy()
-        yield Block(index * size, codes, ends.astype(bool), stereo.popleft(), gains[:, 0] if header.has_gains else None)
+    def _block(self, tokens: torch.Tensor) -> Block:
+        """The next block, from its `(3, streams, layers, frames)` tokens."""
+        start, stereo = self._waiting.popleft()
+        codes, ends, gains = tokens.numpy()
+        return Block(start, codes, ends.astype(bool), stereo, gains[:, 0] if self.header.has_gains else None)
 
 
 def _as_frames(encoded: Encoded, header: Header) -> torch.Tensor:
@@ -213,3 +223,49 @@ def _as_frames(encoded: Encoded, header: Header) -> torch.Tensor:
     if encoded.scales is not None:
         frames[2] = to_gains(encoded.scales)
     return frames
+
+
+def _chunks(audio: AudioReader, is_streaming: bool) -> Iterator[Samples]:
+    """The audio, if the model can take it. From a pipe or for streaming, each piece comes as soon as it is there."""
+    name = audio.input.label
+    try:
+        for chunk in audio.chunks() if audio.input.seekable() and not is_streaming else audio.chunks(0):
+            peak = np.abs(chunk).max()
+            if not np.isfinite(peak):
+                raise ValueError(f"{name} holds NaN or infinite samples.")
+            check_peak(peak, name, _LOUDEST)
+            yield chunk
+    except ValueError:
+        # An interrupt ends a pipe anywhere, such as in the middle of a frame.
+        if not held_interrupt():
+            raise
+
+
+@contextmanager
+def _appending(path: Path) -> Iterator[BinaryIO]:
+    """Add to a recording that is in its place already."""
+    try:
+        with path.open("ab") as stream:
+            yield stream
+            os.fsync(stream.fileno())  # Some file systems report a full disk only now.
+    except (ValueError, OSError) as error:
+        error.add_note(f"What came before is in {path}, which `lace decode --salvage` reads.")
+        raise
+
+
+def _option_settings(options: Options, codec: LaceCodecModel) -> dict[str, Any]:
+    """The rate, threshold or bandwidth, and any other option that differs from what the model would take with it."""
+    if options.rate_control == "fixed" and not options.vbr:  # The bandwidth stands for the rate that it chose.
+        options = options.with_control(compression_rate=options.nominal_rate)
+    values = {name: np.asarray(value).tolist() for name, value in vars(options).items() if value is not None}
+    control = {name: values[name] for name in CONTROL_NAMES if name in values}
+
+    segments = {"max_duration": values["max_duration"], "layerwise": values["layerwise"]}
+    implied = merge(asdict(codec.config.options(vbr=False)), control | segments)
+    implied["vbr"] = False
+    if options.vbr:
+        implied["full_rate_layers"] = 0
+    if options.rate_control == "fixed":
+        implied |= {name: values.get(name) for name in BITRATE_NAMES}
+    changed = {name: value for name, value in values.items() if name not in _IN_HEADER and value != implied[name]}
+    return control | changed

@@ -1,5 +1,6 @@
-"""Progress through audio."""
+"""What encoding and decoding say on standard error."""
 
+import sys
 from collections.abc import Iterable, Iterator
 
 from tqdm.auto import tqdm
@@ -7,6 +8,8 @@ from tqdm.auto import tqdm
 from ..audio.samples import Samples
 from ..byte_io import PathOrFile, name_of
 from ..interrupts import held_interrupt
+from ..utils import printable
+from .timeline import Gap
 
 
 def with_progress(
@@ -28,3 +31,14 @@ def note_kept(target: PathOrFile, seconds: float) -> None:
     """If an interrupt is being held, have it say how much audio was stored in spite of it."""
     if interrupt := held_interrupt():
         interrupt.add_note(f"The {seconds:.2f} s up to then are kept in {name_of(target)}.")
+
+
+def report(message: str) -> None:
+    """Print a line above any progress bars."""
+    tqdm.write(f"lace: {printable(message)}", sys.stderr)
+
+
+def report_gaps(source: PathOrFile, gaps: list[Gap]) -> None:
+    """List the damage that was salvaged."""
+    for gap in gaps:
+        report(f"{name_of(source)} is damaged {gap.description}.")

@@ -1,11 +1,18 @@
 """Channels as the streams that the codec codes. A stereo pair becomes what it has in common, and a side stream.
 
+A decoder invents a phase for each stream, so whatever lies in both channels must travel in one stream alone. In each
+frequency band, the second channel is first brought into phase with the first. The pair is then rotated, so that the
+louder direction becomes the first stream and what is left, which is unrelated to it, the second. Channels that have
+little in common, such as the two sides of a call, are left as they are. So are those that have sounds of their own
+over what they share: rotating puts such a sound into both streams, and with two invented phases it does not cancel
+again in the other channel, but leaks into it.
+
 Audio is `(channels, samples)` here.
 """
 
-import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -15,16 +22,8 @@ import torch
 from numpy.typing import NDArray
 from torch.nn import functional as F
 
+from ..codec.windows import Chunker, Window
 from ..format.contents import STEREO_BANDS, Block, Header, StereoParameters
-
-# A pair of channels as two streams: what they have in common, and a side stream.
-#
-# A decoder invents a phase for each stream, so whatever lies in both channels must travel in one stream alone. In each
-# frequency band, the second channel is first brought into phase with the first. The pair is then turned, so that the
-# louder direction becomes the first stream and what is left, which is unrelated to it, the second. Channels that have
-# little in common, such as the two sides of a call, are left as they are. So are those that have sounds of their own
-# over what they share: turning puts such a sound into both streams, and with two invented phases it does not cancel
-# again in the other channel, but leaks into it.
 
 APART = StereoParameters(0, 0, bytes(STEREO_BANDS), bytes(STEREO_BANDS))
 
@@ -39,8 +38,8 @@ _LEAST_COHERENCE = 0.25
 _CHANCE_COHERENCE = 2.4
 # Parameters are kept until others would put this much more of the energy into the first stream.
 _LEAST_GAIN = 0.002
-# Channels stay apart where turning leaks more than this fraction of the quieter one's compressed energy, and more than
-# this fraction of what leaving them apart would leak out of the image. A step needs a clearer case than a block.
+# Channels stay apart where rotating leaks more than this fraction of the quieter one's compressed energy, and more
+# than this fraction of what leaving them apart would leak out of the image. A step needs a clearer case than a block.
 _MOST_LEAK_IN_BLOCK = (0.01, 0.1)
 _MOST_LEAK_IN_STEP = (0.02, 0.3)
 # The side stream is left out where it is this far under the first, or under the loudest moment of the block.
@@ -57,9 +56,95 @@ def stereo_pairs(channels: int, layout: str) -> tuple[tuple[int, int], ...]:
     return tuple((names.index(left), names.index(right)) for left, right in _PAIRS if {left, right} <= set(names))
 
 
-def is_silent(audio: torch.Tensor) -> bool:
-    """Whether there is nothing to hear in `(samples,)` audio at any volume that is in use."""
-    return float(audio.abs().max()) ** 2 <= _SILENT
+class Streams(NamedTuple):
+    """One block's `(streams, samples)`, its parameters for each pair, and which of the streams are worth coding."""
+
+    audio: torch.Tensor
+    frames: range
+    stereo: tuple[tuple[StereoParameters, ...], ...]
+    is_coded: NDArray[np.bool_]
+
+
+class Downmixer:
+    """Turns channels into streams, in blocks of this many frames."""
+
+    def __init__(self, header: Header, block_frames: int) -> None:
+        self.header = header
+        self._frames = range(block_frames)
+        self._mixer = StereoMixer(header.model_sampling_rate, header.hop_length)
+        self._chunker = Chunker(block_frames * header.hop_length, self._mixer.margin, self._mixer.margin)
+        self._last: dict[tuple[int, int], StereoParameters] = {}
+
+    def feed(self, channels: torch.Tensor, is_last: bool) -> Iterator[Streams]:
+        """Yield the blocks that this audio completes, or if it is the last, all that are left."""
+        return map(self._mix, self._chunker.feed(channels, is_last))
+
+    def _mix(self, window: Window) -> Streams:
+        channels = _with_margins(window, self._mixer.margin)
+        streams = window.values[:, window.start : window.stop].clone()
+        is_coded = np.ones(self.header.channels, bool)
+        stereo = []
+        for pair in self.header.pairs:
+            changes, needs_side = self._mixer.choose(channels[list(pair)])
+            streams[list(pair)] = self._mixer.to_streams(channels[list(pair)], changes, self._last.get(pair))
+            is_coded[pair[1]] = needs_side
+            self._last[pair] = changes[-1] if changes else APART
+            stereo.append(changes)
+        is_coded &= [float(stream.abs().max()) ** 2 > _SILENT for stream in streams]
+        if not is_coded.any():  # A block needs at least one stream.
+            is_coded[0] = True
+        frames = self._frames
+        self._frames = range(frames.stop, frames.stop + len(frames))
+        return Streams(streams, frames, tuple(stereo), is_coded)
+
+
+class Upmixer:
+    """Turns streams that start at `first_frame` into channels. It must be given each block before its audio."""
+
+    def __init__(self, header: Header, first_frame: int = 0) -> None:
+        self.header = header
+        self._first_frame = first_frame
+        self._mixer = StereoMixer(header.model_sampling_rate, header.hop_length)
+        self._chunker = Chunker(0, self._mixer.margin, self._mixer.margin)  # Each block has its own size.
+        self._blocks = deque[Block]()
+        self._last: dict[tuple[int, int], StereoParameters] = {}
+
+    def expect(self, block: Block) -> None:
+        """Take the next block, for its length and its parameters."""
+        if self._chunker.held is None:
+            # The mix is undone in whole blocks, so the first ones get silence up to the first frame.
+            self._chunker.add(torch.zeros(self.header.channels, self._samples_before_start(block)))
+        self._blocks.append(block)
+
+    def feed(self, streams: torch.Tensor | None, is_last: bool) -> Iterator[torch.Tensor]:
+        """Yield the blocks that this audio completes, or if it is the last, all that are left."""
+        if streams is not None:
+            self._chunker.add(streams)
+        while self._blocks:
+            block = self._blocks[0]
+            window = self._chunker.take((block.stop - block.start) * self.header.hop_length, is_last)
+            if window is None:
+                return
+            self._blocks.popleft()
+            yield self._unmix(window, block)[:, self._samples_before_start(block) :]
+
+    def _samples_before_start(self, block: Block) -> int:
+        return max(self._first_frame - block.start, 0) * self.header.hop_length
+
+    def _unmix(self, window: Window, block: Block) -> torch.Tensor:
+        streams = _with_margins(window, self._mixer.margin)
+        channels = window.values[:, window.start : window.stop].clone()
+        if not block.stereo:  # A lost block has no parameters, not even those of leaving the channels apart.
+            self._last.clear()
+        for pair, changes in zip(self.header.pairs, block.stereo, strict=False):
+            channels[list(pair)] = self._mixer.to_channels(streams[list(pair)], changes, self._last.get(pair))
+            self._last[pair] = changes[-1] if changes else APART
+        return channels
+
+
+def _with_margins(window: Window, margin: int) -> torch.Tensor:
+    """The window's audio, with silence for the context that it lacks at either end of the recording."""
+    return F.pad(window.values, (margin - window.start, window.stop + margin - window.values.shape[1]))
 
 
 @dataclass(frozen=True)
@@ -86,23 +171,27 @@ class StereoMixer:
         steps = min(_STEPS_PER_BLOCK, max(num_frames * self.hop_length // (4 * self.margin), 1), num_frames)
         starts = np.arange(steps) * num_frames // steps
         spectra = self._spectra(pair)
-        count, edges = spectra.shape[1], starts * self.hop_length // self._hop
-        products, parts = _products(spectra, edges), np.split(spectra, edges[1:], 1)
+        edges = starts * self.hop_length // self._hop
+        products = _products(spectra, edges)
+        parts = np.split(spectra, edges[1:], 1)
         energies = products[:, :2].real.sum((1, 2))
         faint = _FAINT * energies.max()
         delay = self._delay(products.sum(0))
-        least = max(_LEAST_COHERENCE, min(_CHANCE_COHERENCE / math.sqrt(count), 0.9))
+        least = max(_LEAST_COHERENCE, min(_CHANCE_COHERENCE / math.sqrt(spectra.shape[1]), 0.9))
         if self._coherence(products.sum(0), delay) < least:
             return (), True
 
         changes: list[StereoParameters] = []
-        needs_side, leaks, steady = False, np.zeros(3), np.quantile(np.abs(spectra[:, ::4]).min(0), 0.25, 0) ** 2
+        needs_side = False
+        leaks = np.zeros(3)
+        steady = np.quantile(np.abs(spectra[:, ::4]).min(0), 0.25, 0) ** 2
         for frame, step, part, energy in zip(starts.tolist(), products, parts, energies, strict=True):
             # What is too faint to have a direction of its own takes that of the whole block.
             guide = step + products.sum(0) * (faint / energies.sum())
             candidates = [self._principal(guide, each) for each in dict.fromkeys([0, delay, self._delay(guide)])]
             best = min(candidates, key=lambda parameters: self._side_energy(guide, parameters))
-            leaks += (leak := self._leak(part, best, steady))
+            leak = self._leak(part, best, steady)
+            leaks += leak
             is_unrelated = self._coherence(step, best.delay) < _LEAST_COHERENCE
             if energy > faint and (is_unrelated or _is_too_much(leak, _MOST_LEAK_IN_STEP)):
                 best = APART
@@ -110,15 +199,19 @@ class StereoMixer:
             if gain > max(_LEAST_GAIN * energy, faint / 2) or (best == APART and changes[-1][1:] != APART[1:]):
                 changes.append(best._replace(frame=frame))
             needs_side |= bool(self._side_energy(step, changes[-1]) > max(_MASKED * energy, faint))
-        return ((), True) if _is_too_much(leaks, _MOST_LEAK_IN_BLOCK) else (tuple(changes), needs_side)
+        if _is_too_much(leaks, _MOST_LEAK_IN_BLOCK):
+            return (), True
+        return tuple(changes), needs_side
 
     def to_streams(
         self, pair: torch.Tensor, changes: Sequence[StereoParameters], before: StereoParameters | None
     ) -> torch.Tensor:
         """The block's two streams, without the margins. The parameters glide from `before`, the last block's last."""
-        if (glide := self._glide(pair, changes, before)) is None:
+        glide = self._glide(pair, changes, before)
+        if glide is None:
             return pair[:, self.margin : -self.margin]
-        (cos, sin, phase), (left, right) = glide, self._analyse(pair)
+        cos, sin, phase = glide
+        left, right = self._analyse(pair)
         right = right * phase.conj()
         # The divisor keeps a stream within the level of the channels, which some decoders cannot exceed.
         return self._synthesise(torch.stack([cos * left + sin * right, cos * right - sin * left]) / (cos + sin), pair)
@@ -127,9 +220,11 @@ class StereoMixer:
         self, pair: torch.Tensor, changes: Sequence[StereoParameters], before: StereoParameters | None
     ) -> torch.Tensor:
         """The inverse of `to_streams`."""
-        if (glide := self._glide(pair, changes, before)) is None:
+        glide = self._glide(pair, changes, before)
+        if glide is None:
             return pair[:, self.margin : -self.margin]
-        (cos, sin, phase), (main, side) = glide, self._analyse(pair)
+        cos, sin, phase = glide
+        main, side = self._analyse(pair)
         channels = torch.stack([cos * main - sin * side, (sin * main + cos * side) * phase])
         return self._synthesise(channels * (cos + sin), pair)
 
@@ -172,7 +267,10 @@ class StereoMixer:
         them, and the quieter channel. The `(bins,)` power of a `steady` background, such as hum, does not count.
         """
         angle, phase = self._per_bin(parameters).astype(np.float32)
-        cos, sin, left, right = np.cos(angle), np.sin(angle), spectra[0], spectra[1] * np.exp(-1j * phase)
+        cos = np.cos(angle)
+        sin = np.sin(angle)
+        left = spectra[0]
+        right = spectra[1] * np.exp(-1j * phase)
         powers = np.abs(np.stack([[left, right], [cos * left + sin * right, cos * right - sin * left]])) ** 2
         powers += 1e-4 * (powers - steady).clip(0).mean() + steady
         # Unrelated phases add in power. Only a rise of over 6 dB is heard as another sound.
@@ -251,61 +349,5 @@ def _products(spectra: np.ndarray, edges: np.ndarray) -> np.ndarray:
 
 
 def _is_too_much(leak: np.ndarray, limits: tuple[float, float]) -> bool:
-    turned, apart, quieter = leak
-    return bool(turned > max(limits[0] * quieter, limits[1] * apart))
-
-
-class Mix(NamedTuple):
-    """How one block's channels became streams, and which of the `(streams,)` are worth coding."""
-
-    stereo: tuple[tuple[StereoParameters, ...], ...]
-    is_coded: NDArray[np.bool_]
-
-
-def to_streams(chunks: Iterable[torch.Tensor], header: Header, block_frames: int) -> Iterator[tuple[torch.Tensor, Mix]]:
-    """Yield each block's streams, with how they were made."""
-    mixer = StereoMixer(header.model_sampling_rate, header.hop_length)
-    last: dict[tuple[int, int], StereoParameters] = {}
-    for audio in _cut_blocks(chunks, itertools.repeat(block_frames * header.hop_length), mixer.margin):
-        streams, stereo = audio[:, mixer.margin : -mixer.margin].clone(), []
-        is_coded = np.ones(header.channels, bool)
-        for pair in header.pairs:
-            changes, is_coded[pair[1]] = mixer.choose(audio[list(pair)])
-            streams[list(pair)] = mixer.to_streams(audio[list(pair)], changes, last.get(pair))
-            last[pair] = changes[-1] if changes else APART
-            stereo.append(changes)
-        is_coded &= [not is_silent(stream) for stream in streams]
-        is_coded[0] |= not is_coded.any()
-        yield streams, Mix(tuple(stereo), is_coded)
-
-
-def to_channels(chunks: Iterable[torch.Tensor], header: Header, blocks: Iterable[Block]) -> Iterator[torch.Tensor]:
-    """Yield the channels of the streams that start with the first of these blocks."""
-    mixer = StereoMixer(header.model_sampling_rate, header.hop_length)
-    last: dict[tuple[int, int], StereoParameters] = {}
-    blocks, ahead = itertools.tee(blocks)
-    sizes = ((block.stop - block.start) * header.hop_length for block in ahead)
-    for audio, block in zip(_cut_blocks(chunks, sizes, mixer.margin), blocks, strict=False):
-        channels = audio[:, mixer.margin : -mixer.margin].clone()
-        for pair, changes in zip(header.pairs, block.stereo, strict=False):
-            channels[list(pair)] = mixer.to_channels(audio[list(pair)], changes, last.get(pair))
-            last[pair] = changes[-1] if changes else APART
-        # A lost block has no parameters, not even those of leaving the channels apart.
-        last = last if block.stereo else {}
-        yield channels
-
-
-def _cut_blocks(chunks: Iterable[torch.Tensor], sizes: Iterable[int], margin: int) -> Iterator[torch.Tensor]:
-    """Recut audio into blocks of these sizes, or less at its end. Each gets `margin` samples on both sides."""
-    chunks = iter(chunks)
-    held = [F.pad(first, (margin, 0)) for first in itertools.islice(chunks, 1)]
-    for size in sizes:
-        length = sum(part.shape[1] for part in held)
-        while length < size + 2 * margin and (chunk := next(chunks, None)) is not None:
-            held.append(chunk)
-            length += chunk.shape[1]
-        if (size := min(size, length - margin)) <= 0:
-            return
-        audio = torch.cat(held, 1) if len(held) > 1 else held[0]
-        yield F.pad(audio[:, : size + 2 * margin], (0, max(size + 2 * margin - length, 0)))
-        held = [audio[:, size:]]
+    rotated, apart, quieter = leak
+    return bool(rotated > max(limits[0] * quieter, limits[1] * apart))

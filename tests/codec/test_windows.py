@@ -13,7 +13,9 @@ from tests.helpers.tiny_models import tiny_codec
 @given(st.lists(st.integers(0, 30), min_size=1, max_size=8), st.integers(1, 12), st.integers(0, 15))
 def test_windows_do_not_depend_on_the_chunks(chunk_sizes, size, context):
     signal = torch.arange(sum(chunk_sizes), dtype=torch.float32)
-    windows = list(Chunker(size, context, context).cut(signal.split(chunk_sizes)))
+    chunker = Chunker(size, context, context)
+    windows = [window for chunk in signal.split(chunk_sizes) for window in chunker.feed(chunk, is_last=False)]
+    windows += chunker.feed(None, is_last=True)
     assert len(windows) == -(-len(signal) // size)
     for first, (values, start, stop) in zip(itertools.count(0, size), windows):
         assert torch.equal(values, signal[max(first - context, 0) : first + size + context])

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lace_hf import decode_file, describe_file, encode_file, expand_codes
-from lace_hf.audio.samples import resample_stream, resampled_length
+from lace_hf.audio.samples import Resampler, resampled_length
 from lace_hf.format.bits import pack_ends
 from lace_hf.format.contents import Block, Header, LaceFileError, Trailer
 from lace_hf.format.reader import LaceReader
@@ -25,7 +25,9 @@ RATES = [8000, 11_025, 16_000, 22_050, 24_000, 44_100, 96_000]
 
 @given(st.lists(st.integers(1, 3000), min_size=1, max_size=4), st.sampled_from(RATES), st.sampled_from(RATES))
 def test_a_resampled_stream_has_its_exact_length(sizes, from_rate, to_rate):
-    chunks = resample_stream((np.ones((size, 2), np.float32) for size in sizes), from_rate, to_rate, 2)
+    resampler = Resampler(from_rate, to_rate, 2)
+    chunks = [resampler.push(np.ones((size, 2), np.float32)) for size in sizes]
+    chunks.append(resampler.flush())
     assert sum(map(len, chunks)) == resampled_length(sum(sizes), from_rate, to_rate)
 
 

@@ -10,7 +10,7 @@ import torch
 from pesq import pesq
 
 from lace_hf import decode_file, describe_file, encode_file
-from lace_hf.files.stereo import to_channels, to_streams
+from lace_hf.files.stereo import Downmixer, Upmixer
 from lace_hf.format.contents import Block, Header
 from tests.helpers.recordings import read_all, recording, voice
 
@@ -112,10 +112,15 @@ def test_a_silent_channel_is_not_coded_and_the_others_keep_their_places(tiny):
 
 
 def through_streams(audio, block_frames, change=lambda streams: streams):
-    streams, mixes = zip(*to_streams(torch.from_numpy(audio).split(7001, 1), HEADER, block_frames), strict=True)
+    downmixer = Downmixer(HEADER, block_frames)
+    mixes = [mix for chunk in torch.from_numpy(audio).split(7001, 1) for mix in downmixer.feed(chunk, is_last=False)]
+    mixes += downmixer.feed(torch.zeros(2, 0), is_last=True)
+    upmixer = Upmixer(HEADER)
     codes = np.zeros((2, 1, block_frames))
-    blocks = [Block(index * block_frames, codes, codes, mix.stereo) for index, mix in enumerate(mixes)]
-    return torch.cat(list(to_channels([change(torch.cat(streams, 1))], HEADER, blocks)), 1).numpy(), mixes
+    for mix in mixes:
+        upmixer.expect(Block(mix.frames.start, codes, codes, mix.stereo))
+    streams = change(torch.cat([mix.audio for mix in mixes], 1))
+    return torch.cat(list(upmixer.feed(streams, is_last=True)), 1).numpy(), mixes
 
 
 def test_the_mix_is_undone_through_every_change_of_image():

@@ -18,8 +18,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from lace_hf.files.decoder import Request, Timeline
-from lace_hf.format import records
+from lace_hf.files.timeline import Request, Timeline
+from lace_hf.format import payloads
 from lace_hf.format.bits import number
 from lace_hf.format.contents import NO_CODE, Block, LaceFileError, Trailer
 from lace_hf.format.reader import LaceReader
@@ -28,10 +28,10 @@ from tests.helpers.version1_files import FIELDS, PAYLOADS, version1_file
 from tests.helpers.version2_files import BLOCKS, HEADER, TAGS, TRAILER, file_of
 
 RECORDS = [
-    (ord("H"), records.pack_header(HEADER)),
-    (ord("T"), records.pack_tags(TAGS)),
-    *((ord("B"), records.pack_block(block, HEADER)) for block in BLOCKS),
-    (ord("E"), records.pack_trailer(TRAILER)),
+    (ord("H"), payloads.pack_header(HEADER)),
+    (ord("T"), payloads.pack_tags(TAGS)),
+    *((ord("B"), payloads.pack_block(block, HEADER)) for block in BLOCKS),
+    (ord("E"), payloads.pack_trailer(TRAILER)),
 ]
 
 
