@@ -201,8 +201,7 @@ def _project(padded: torch.Tensor, magnitudes: torch.Tensor, window: torch.Tenso
     scale = np.float32(1 / size)  # That of the inverse transform, which saves it a pass.
     start = 0
     for block in magnitudes.tensor_split(-(-len(magnitudes) // _BLOCK)):
-        windowed = _windowed(padded.numpy()[start:], weights, hop_length, len(block))
-        spectra = torch.fft.rfft(torch.from_numpy(windowed))
+        spectra = torch.fft.rfft(torch.from_numpy(_windowed(padded.numpy()[start:], weights, hop_length, len(block))))
         flat = _with_magnitudes(spectra.numpy().ravel().view(np.float32), block.numpy().ravel(), scale)
         wanted = torch.from_numpy(flat.view(np.complex64)).view(spectra.shape)
         pieces = torch.fft.irfft(wanted, n=size, norm="forward")
