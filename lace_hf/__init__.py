@@ -7,7 +7,7 @@ from importlib.util import find_spec as _find_spec
 
 import lazy_loader as _lazy_loader
 
-from .hub import auto as _auto
+from .hub import registration as _registration
 
 __version__ = "0.4.0"
 
@@ -16,15 +16,16 @@ _load, _, _names = _lazy_loader.attach_stub(__name__, __file__)
 _NEED_DATASETS = {"load_speech", "tokenize_corpus", "LaceTTSCollator"}
 __all__ = sorted(set(_names) - _NEED_DATASETS - {"backbones"})
 
-_auto.register_auto_classes()
+_registration.register_auto_classes()
 
 
 def __getattr__(name: str) -> object:
     if name not in _names:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    with _auto.IMPORT_LOCK:
+    with _registration.IMPORT_LOCK:
         return _load(name)
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *_names} - (set() if _find_spec("datasets") else _NEED_DATASETS))
+    missing = set() if _find_spec("datasets") else _NEED_DATASETS
+    return sorted({*globals(), *_names} - missing)

@@ -13,7 +13,7 @@ import lace_hf
 from lace_hf.cli.main import run
 from lace_hf.data.token_sets import read_tokens
 from lace_hf.quantization.segments import expand
-from lace_hf.tts import step
+from lace_hf.tts import stepper
 from tests.helpers.corpora import tokenize
 from tests.helpers.launching import curve, launch
 from tests.helpers.signals import speech
@@ -25,7 +25,7 @@ GPU = "cuda"
 
 
 def distance(audio, reference):
-    """Between magnitudes, as a share of the reference's. A rebuilt phase changes with the least rounding."""
+    """Between magnitudes, as a fraction of the reference's. A rebuilt phase changes with the least rounding."""
     window = torch.hann_window(1024)
     ours, theirs = (
         torch.as_tensor(each).cpu().float().stft(1024, window=window, return_complex=True).abs()
@@ -107,7 +107,7 @@ def test_the_bundled_voice_speaks(stream):
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 def test_a_tts_step_never_waits_for_the_gpu(any_tts, cache, monkeypatch):
-    steps, take_step = [], step.take_step
+    steps, take_step = [], stepper.take_step
 
     def strict(*inputs):
         torch.cuda.set_sync_debug_mode("error" if steps else "default")
@@ -117,14 +117,14 @@ def test_a_tts_step_never_waits_for_the_gpu(any_tts, cache, monkeypatch):
             torch.cuda.set_sync_debug_mode("default")
         return steps[-1]
 
-    monkeypatch.setattr(step, "take_step", strict)
+    monkeypatch.setattr(stepper, "take_step", strict)
     settings = {"guidance_scale": 2, "protect_timing": True, "cache_implementation": cache, "max_new_tokens": 6}
     copy.deepcopy(any_tts).to(GPU).generate(**collate([prompt(3, 2), prompt(18, 5)]), **settings)
     assert len(steps) > 3
 
 
 def test_the_compiled_tts_step_gives_the_eager_logits_while_its_cache_grows(tts, monkeypatch):
-    monkeypatch.setattr(step, "_LEAST_CAPACITY", 32)
+    monkeypatch.setattr(stepper, "_LEAST_CAPACITY", 32)
     model, inputs = biased(tts, end=-30).to(GPU), prompt(10, 2) | {"max_new_tokens": 30, "output_logits": True}
     eager, compiled = (
         model.generate(**inputs, seed=0, compile_config=config) for config in (None, CompileConfig(fullgraph=True))

@@ -1,7 +1,6 @@
 """A codec's decoder, from frame codes to audio, as an ONNX graph. docs/reference/onnx.md describes the files."""
 
 import copy
-import functools
 import json
 import math
 import os
@@ -16,164 +15,25 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 from tqdm.auto import tqdm
-from transformers.models.encodec.modeling_encodec import EncodecConv1d, EncodecLSTM
 
 from ..atomic import atomic_folder
 from ..backbones.base import Backbone, StreamingState
 from ..backbones.spectral.backbone import SpectralBackbone
-from ..backbones.spectral.phase import FLOOR, Stft, phase_steps, refine
 from ..codec.configuration_lace_codec import LaceCodecConfig
 from ..codec.modeling_lace_codec import LaceCodecModel
 from ..devices import open_graph
-from ..hub.card import credit_of, write_card
+from ..hub.card import credit_text
 from ..hub.credits import credits_of
 from .graph import check_extra, write_graph
+from .stand_ins import replace_encodec_layers, replace_phase_search, translations
 
-
-def make_traceable(network: nn.Module) -> None:
-    """Replace those layers wherever `network` has them. After that it serves only to be traced."""
-    for name, module in list(network.named_modules()):
-        if isinstance(module, EncodecConv1d) and module.conv.stride == (1,):
-            network.set_submodule(name, _PaddedConv(module))
-        elif isinstance(module, EncodecLSTM):
-            network.set_submodule(name, _ResidualLstm(module.lstm))
-
-
-def translations() -> dict[Any, Any]:
-    """What the stand-ins' own operators are in ONNX."""
-    from onnxscript import opset18 as op
-
-    def lstm(steps: Any, input_weight: Any, hidden_weight: Any, bias: Any) -> Any:
-        outputs, _, _ = op.LSTM(steps, input_weight, hidden_weight, bias, hidden_size=hidden_weight.shape[-1])
-        return op.Squeeze(outputs, [1])  # type: ignore[arg-type]
-
-    return {torch.ops.lace_hf.lstm.default: lstm}
-
-
-class _PaddedConv(nn.Module):
-    """An `EncodecConv1d` of stride 1. That holds its padding in tensors, which a trace cannot read."""
-
-    def __init__(self, original: EncodecConv1d) -> None:
-        super().__init__()
-        self.conv, self.norm, self.mode = original.conv, getattr(original, "norm", nn.Identity()), original.pad_mode
-        total = int(original.padding_total)
-        self.padding = (total, 0) if original.causal else (total - total // 2, total // 2)
-
-    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
-        if self.mode != "reflect" or not any(self.padding):
-            return self.norm(self.conv(F.pad(hidden, self.padding, self.mode)))
-        # A signal that is too short to reflect first gets zeros.
-        length = hidden.shape[-1]
-        missing: Any = torch.sym_max(max(self.padding) + 1 - length, 0)
-        longer = F.pad(hidden, (0, missing))
-        return self.norm(self.conv(F.pad(longer, self.padding, "reflect")[..., : length + sum(self.padding)]))
-
-
-class _ResidualLstm(nn.Module):
-    """An `EncodecLSTM`. torch's exporter takes the number of steps of its own LSTM for a constant."""
-
-    def __init__(self, lstm: nn.LSTM) -> None:
-        super().__init__()
-        self.layers = nn.ModuleList(
-            nn.ParameterList([_onnx_gates(first), _onnx_gates(second), torch.cat(list(map(_onnx_gates, biases)), 1)])
-            for first, second, *biases in lstm.all_weights
-        )
-
-    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
-        steps = hidden.permute(2, 0, 1)
-        for weights in self.layers:
-            steps = _lstm(steps, *weights.parameters())
-        return hidden + steps.permute(1, 2, 0)
-
-
-def _onnx_gates(weight: Any) -> torch.Tensor:
-    """ONNX has an axis for the direction, and another order of gates."""
-    input_gate, forget, cell, output = weight.detach().chunk(4)
-    return torch.cat([input_gate, output, forget, cell])[None]
-
-
-@torch.library.custom_op("lace_hf::lstm", mutates_args=())
-def _lstm(
-    steps: torch.Tensor, input_weight: torch.Tensor, hidden_weight: torch.Tensor, bias: torch.Tensor
-) -> torch.Tensor:
-    raise NotImplementedError("This operator runs only in ONNX.")
-
-
-_lstm.register_fake(lambda steps, *weights: steps.new_empty(steps.shape))
-
-
-# A phase is carried along 2 to this power points, which is over a minute of one unbroken tone.
-_DOUBLINGS = 14
-
-
-@torch.no_grad()
-def rebuild_in_tensors(backbone: SpectralBackbone, config: LaceCodecConfig) -> None:
-    """Put the stand-ins in. The audio then aims at the same magnitudes, and gets another phase."""
-    backbone.stft = _MatrixStft(backbone.stft.window_length, backbone.stft.hop_length)
-    backbone.rebuild_waveform = _rebuild_waveform
-    # The decoder caches a few tables, which must not get the empty tensors of a trace.
-    backbone.decode_textured(torch.zeros(1, 2, config.latent_size), config.texture, 0)
-
-
-class _MatrixStft(Stft):
-    """Transforms by a matrix product. At the bundled codecs' 800 samples, ONNX Runtime's own DFT is far slower."""
-
-    def analyse(self, audio: torch.Tensor) -> torch.Tensor:
-        parts = F.conv1d(self.padded(audio)[:, None], _bases(self)[0], stride=self.hop_length).mT
-        return torch.view_as_complex(parts.unflatten(2, (-1, 2)).contiguous())
-
-    def synthesise(self, spectra: torch.Tensor) -> torch.Tensor:
-        sums = F.conv_transpose1d(torch.view_as_real(spectra).flatten(2).mT, _bases(self)[1], stride=self.hop_length)
-        return self._cut(sums) / self.overlap(_bases(self)[2], spectra.shape[1])
-
-    def overlap(self, window: torch.Tensor, num_frames: int) -> torch.Tensor:
-        ones = torch.ones(1, 1, num_frames)
-        return self._cut(F.conv_transpose1d(ones, window.square()[None, None], stride=self.hop_length))
-
-    def _cut(self, sums: torch.Tensor) -> torch.Tensor:
-        return F.pad(sums[:, 0], (-self.margin, self.margin + self.hop_length - self.window_length))
-
-
-@functools.cache
-def _bases(stft: Stft) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """The windowed transform and its inverse as `(2 * bins, 1, window_length)` filters, and the window."""
-    length, window = stft.window_length, torch.hann_window(stft.window_length)
-    forward = torch.view_as_real(torch.fft.rfft(torch.eye(length))).flatten(1).T
-    inverse = torch.fft.irfft(torch.view_as_complex(torch.eye(len(forward)).unflatten(1, (-1, 2))), length)
-    return (forward * window)[:, None].contiguous(), (inverse * window)[:, None], window
-
-
-def _rebuild_waveform(magnitudes: torch.Tensor, stft: Stft, iterations: int) -> torch.Tensor:
-    return refine(magnitudes, _first_phase(magnitudes, stft), stft, iterations)
-
-
-def _first_phase(magnitudes: torch.Tensor, stft: Stft) -> torch.Tensor:
-    """Each point takes its phase from its louder neighbour in frequency, and a peak from the frame before.
-
-    Unlike the search from the loudest point, this needs no order. All paths are summed at once, by pointer jumping.
-    """
-    _, frames, bins = magnitudes.shape
-    levels = (magnitudes + FLOOR * magnitudes.amax((1, 2), keepdim=True) + 1e-30).log()
-    padded = F.pad(levels, (1, 1, 1, 1), mode="replicate")
-    lower, higher, over_frames = padded[:, 1:-1, :-2], padded[:, 1:-1, 2:], padded[:, 2:, 1:-1] - padded[:, :-2, 1:-1]
-    steps = phase_steps(over_frames, higher - lower, torch.arange(bins), stft.window_length // stft.hop_length)
-    per_frame, per_bin = (each.flatten(1) for each in steps)
-    sides = torch.where(torch.maximum(lower, higher) > levels, torch.where(higher > lower, 1, -1), 0).flatten(1)
-    points = torch.arange(frames * bins)
-    has_past = points >= bins
-    sources = points + torch.where(sides == 0, -bins * has_past.long(), sides)
-    in_time, in_frequency = per_frame + per_frame.gather(1, sources), per_bin + per_bin.gather(1, sources)
-    phases = torch.where(sides == 0, in_time * has_past, -sides * in_frequency) / 2
-    for _ in range(_DOUBLINGS):
-        phases = phases - math.tau * (phases / math.tau).floor()
-        phases, sources = phases + phases.gather(1, sources), sources.gather(1, sources)
-    return phases.reshape(magnitudes.shape)
-
-
-GRAPH_NAME, DESCRIPTION_NAME = "decoder.onnx", "decoder.json"
+GRAPH_NAME = "decoder.onnx"
+DESCRIPTION_NAME = "decoder.json"
 FORMAT_VERSION = 1
-# Of the audio's peak. Rounding alone gives a hundredth of the first, but it can move a peak that a phase comes from.
-_TOLERANCE, _SPECTRAL_TOLERANCE = 1e-3, 0.05
+# The largest error, as a fraction of the audio's peak. Rounding alone gives a hundredth of the first. In the spectral
+# backbone, it can also move a peak that a phase comes from.
+_TOLERANCE = 1e-3
+_SPECTRAL_TOLERANCE = 0.05
 
 State = dict[str, torch.Tensor]
 
@@ -201,7 +61,7 @@ def export_decoder(codec: LaceCodecModel, folder: str | os.PathLike[str], exact:
                 "The spectral backbone of lace-mini and lace-small cannot be exported exactly, as no graph can hold "
                 "its search for a phase. For one that sounds alike, call lace_hf.export.export_decoder(exact=False)."
             )
-        rebuild_in_tensors(backbone, config)
+        replace_phase_search(backbone, config)
     with atomic_folder(folder) as partial, tqdm(desc="Exporting the decoder", total=2, leave=False) as progress:
         try:
             state = _write(_Decoder(copy.deepcopy(backbone), config), partial / GRAPH_NAME)
@@ -221,7 +81,8 @@ class _Decoder(nn.Module):
 
     def __init__(self, backbone: Backbone, config: LaceCodecConfig) -> None:
         super().__init__()
-        self.backbone, self.config = backbone, config
+        self.backbone = backbone
+        self.config = config
         self.keys: list[Hashable] = []
 
     def forward(self, codes: torch.Tensor, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -242,7 +103,8 @@ class _Decoder(nn.Module):
 
     def _latents(self, codes: torch.Tensor) -> torch.Tensor:
         """A graph has no loop over a free number of layers. So it looks up all, and gives absent ones no weight."""
-        quantizer, (batch, layers, frames) = self.backbone.quantizer, codes.shape
+        batch, layers, frames = codes.shape
+        quantizer = self.backbone.quantizer
         depth = len(quantizer.codebooks)
         # Unlike a slice, these indices fail if there are more layers than codebooks.
         given = torch.arange(layers)
@@ -256,8 +118,8 @@ class _Decoder(nn.Module):
 
 
 def _write(decoder: _Decoder, path: Path) -> State:
-    make_traceable(decoder)
-    codes = _codes(decoder.config, 2, min(2, decoder.config.num_codebooks), 23)
+    replace_encodec_layers(decoder)
+    codes = _random_codes(decoder.config, 2, min(2, decoder.config.num_codebooks), 23)
     state = decoder.find_state(codes)
     outputs = ["audio", *(f"next_{name}" for name in state)]
     axes = {name: {0: "batch"} for name in (*state, *outputs)}
@@ -266,7 +128,7 @@ def _write(decoder: _Decoder, path: Path) -> State:
     return state
 
 
-def _codes(config: LaceCodecConfig, *shape: int) -> torch.Tensor:
+def _random_codes(config: LaceCodecConfig, *shape: int) -> torch.Tensor:
     return torch.randint(config.codebook_size, shape, generator=torch.Generator().manual_seed(0))
 
 
@@ -275,14 +137,20 @@ def _check(path: Path, example: State, backbone: Backbone, config: LaceCodecConf
     """A trace follows one path through the code, so other sizes than those of its example are tried."""
     session = open_graph(path)
     tolerance = _SPECTRAL_TOLERANCE if isinstance(backbone, SpectralBackbone) else _TOLERANCE
-    for shape in [(1, 1, 1), (3, -(-config.num_codebooks // 2), 4), (1, config.num_codebooks, 37)]:
-        codes, pieces = _codes(config, *shape), []
-        expected = backbone.decode_textured(torch.stack(list(map(backbone.quantizer.decode, codes))), config.texture, 0)
+    half_the_layers = math.ceil(config.num_codebooks / 2)
+    for shape in [(1, 1, 1), (3, half_the_layers, 4), (1, config.num_codebooks, 37)]:
+        codes = _random_codes(config, *shape)
+        latents = torch.stack([backbone.quantizer.decode(item) for item in codes])
+        expected = backbone.decode_textured(latents, config.texture, 0)
         state = [each[:1].repeat_interleave(len(codes), 0).numpy() for each in example.values()]
-        for piece in filter(torch.numel, codes.tensor_split([1, 3], -1)) if state else [codes]:
-            audio, *state = session.run(None, {"codes": piece.numpy(), **dict(zip(example, state, strict=True))})
+        # A graph with a streaming state gets the codes in chunks.
+        chunks = [chunk for chunk in codes.tensor_split([1, 3], -1) if chunk.numel()] if state else [codes]
+        pieces = []
+        for chunk in chunks:
+            audio, *state = session.run(None, {"codes": chunk.numpy(), **dict(zip(example, state, strict=True))})
             pieces.append(audio)
-        found, peak = np.concatenate(pieces, -1), float(expected.abs().max())
+        found = np.concatenate(pieces, -1)
+        peak = float(expected.abs().max())
         if found.shape != expected.shape or not np.abs(found - expected.numpy()).max() <= tolerance * peak:
             raise ValueError(
                 f"For codes of shape {shape}, the graph gives other audio than torch. "
@@ -304,5 +172,5 @@ def _describe(codec: LaceCodecModel, state: State) -> dict[str, Any]:
         "fingerprints": codec.fingerprints(),
         "license": config.license,
         "made_from": credits_of(config),
-        "credit": credit_of(write_card(config, "exported/decoder", None)),
+        "credit": credit_text(config),
     }

@@ -1,4 +1,4 @@
-"""A torch module to an ONNX file, and that file in ONNX Runtime."""
+"""A torch module to an ONNX file."""
 
 import logging
 import os
@@ -42,7 +42,7 @@ def write_graph(
     from onnxscript import ir, optimizer
 
     shapes = tuple(dict.fromkeys(free_axes.get(name, ()), torch.export.Dim.DYNAMIC) for name in inputs)
-    with torch.no_grad(), _quiet():
+    with torch.no_grad(), quiet():
         program: Any = torch.onnx.export(
             _Flat(module).eval(),
             (tuple(inputs.values()),),
@@ -83,8 +83,8 @@ class _Flat(nn.Module):
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
-    """The exporter warns of its own insides, and of packages that we do not use. Its result is checked instead."""
+def quiet() -> Iterator[None]:
+    """The exporter and the quantizer warn of their insides, and of packages we do not use. Their result is checked."""
     before = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:

@@ -9,16 +9,17 @@ from typing import Any
 
 from ..atomic import PARTIAL_PREFIX, atomic_folder
 from ..codec.modeling_lace_codec import LaceCodecModel
+from ..hub.card import CREDITS_FILE
 from ..hub.source import Source
 from ..interrupts import interrupts_held
 from ..tts.modeling_lace_tts import LaceTTSForCausalLM
 from ..tts.onnx_model import CODEC_WEIGHTS, EXPORT_TYPE, PROMPT_GRAPH, STEP_GRAPH, ExportedTTS
 from .codec import DESCRIPTION_NAME, GRAPH_NAME, export_decoder
 from .graph import check_extra
-from .tts import CREDITS, write_tts
+from .tts import write_tts
 
 _DECODER_FILES = {GRAPH_NAME, DESCRIPTION_NAME}
-_VOICE_FILES = {PROMPT_GRAPH, STEP_GRAPH, CODEC_WEIGHTS, CREDITS, "config.json", *_DECODER_FILES}
+_VOICE_FILES = {PROMPT_GRAPH, STEP_GRAPH, CODEC_WEIGHTS, CREDITS_FILE, "config.json", *_DECODER_FILES}
 
 
 def export_model(
@@ -53,7 +54,8 @@ def export_model(
 @contextmanager
 def _replacing(folder: Path, overwrite: bool) -> Iterator[Path]:
     """As `atomic_folder`, but an earlier export may be there. It stays until the new one is whole."""
-    if not (old := _earlier_export(folder)):
+    old = _earlier_export(folder)
+    if not old:
         with atomic_folder(folder) as partial:
             yield partial
         return

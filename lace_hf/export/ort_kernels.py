@@ -48,7 +48,9 @@ def fuse(model: Any, codewords: Codewords | None) -> FixedCache:
             if layer.attention.rotary_ndims == layer.attention.head_size:
                 layer.attention = _RotaryAttention(layer.attention, cache)
     if codewords is not None:
-        vars(model.codes)["match"] = model.codes.stand_in = _Match(codewords.keys)
+        # As a child, its weights are traced. As an attribute of the instance, it overrides the method.
+        model.codes.stand_in = _Match(codewords.keys)
+        vars(model.codes)["match"] = model.codes.stand_in
     return cache
 
 
@@ -86,22 +88,25 @@ def translations() -> dict[Any, Any]:
         padding = op.Concat(op.Constant(value_ints=[0]), op.Sub(op.Constant(value_ints=[k]), count), axis=0)
         return op.Pad(values, padding, None, last), indices
 
+    def triangle(size: int, diagonal: int) -> Any:
+        return op.Constant(value=ir.tensor(torch.ones(1, size, size).triu(diagonal).numpy()))
+
     def cumsum(values: Any, dim: int, dtype: Any = None) -> Any:
         *rows, size = values.shape
         if size % _BLOCK or dim not in (-1, len(rows)):
             return op.CumSum(values, op.Constant(value_int=dim))
         # CumSum adds one number at a time. Triangles of ones add within blocks, and then across them. With three axes,
         # they are not taken for weights to quantize.
-        within, across = (
-            op.Constant(value=ir.tensor(torch.ones(1, count, count).triu(skip).numpy()))
-            for count, skip in [(_BLOCK, 0), (size // _BLOCK, 1)]
-        )
-        blocks, last = op.Reshape(values, op.Constant(value_ints=[1, -1, _BLOCK])), op.Constant(value_ints=[-1])
+        within = triangle(_BLOCK, diagonal=0)
+        across = triangle(size // _BLOCK, diagonal=1)
+        blocks = op.Reshape(values, op.Constant(value_ints=[1, -1, _BLOCK]))
+        last = op.Constant(value_ints=[-1])
         sums = op.Reshape(op.ReduceSum(blocks, last), op.Constant(value_ints=[1, -1, size // _BLOCK]))
         before = op.Reshape(op.MatMul(sums, across), op.Constant(value_ints=[1, -1, 1]))
         return op.Reshape(op.Add(op.MatMul(blocks, within), before), op.Constant(value_ints=[*rows, size]))
 
-    own, aten = torch.ops.lace_hf, torch.ops.aten
+    own = torch.ops.lace_hf
+    aten = torch.ops.aten
     return {
         own.attention.default: attention,
         own.rotate.default: rotate,
@@ -116,9 +121,14 @@ class _RotaryAttention(nn.Module):
 
     def __init__(self, original: Any, cache: FixedCache) -> None:
         super().__init__()
-        self.cache, self.dense, self.layer, self.scale = cache, original.dense, original.layer_idx, original.scaling
-        self.heads, whole = original.config.num_attention_heads, original.query_key_value
-        self.rotated, self.values = copy.deepcopy(whole), copy.deepcopy(whole)
+        self.cache = cache
+        self.dense = original.dense
+        self.layer = original.layer_idx
+        self.scale = original.scaling
+        self.heads = original.config.num_attention_heads
+        whole = original.query_key_value
+        self.rotated = copy.deepcopy(whole)
+        self.values = copy.deepcopy(whole)
         for name, parameter in whole.named_parameters():
             queries, keys, values = (
                 each.flatten(0, 1) for each in parameter.unflatten(0, (self.heads, 3, -1)).unbind(1)

@@ -1,6 +1,7 @@
 """A model's card, from its config, its training record and results that were measured on it."""
 
 import json
+import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,6 +14,7 @@ from ..utils import escape
 from .bundled import BUNDLED_MODELS, DEFAULT_TTS
 from .credits import DATASET, NOTE, VOICE, credits_of
 
+CREDITS_FILE = "CREDITS.md"
 TEXTS = Path(__file__).parent / "cards"
 _CONSTANTS = {"lace-mini": "MINI_CODEC", "lace-small": "SMALL_CODEC", DEFAULT_TTS: "MINI_TTS"}
 _CREDIT_HEADING = "## Credit and licence"
@@ -41,18 +43,27 @@ def write_card(
         training: The `training.json` of the checkpoint, if it has one.
         notes: Markdown to end with, such as the credit for the training data.
     """
-    config, on_hub, title = codec_config_of(model_config), "/" in name, name.rpartition("/")[2]
-    voice, decoder, decoder_license = (
-        getattr(model_config, field, None) for field in ("base_voice", "base_decoder", "decoder_license")
-    )
-    codecs, voices = credits_of(config), list(dict.fromkeys(filter(None, [voice, *credits_of(config, VOICE)])))
-    own_notes, datasets = _own_notes([*codecs, *voices], config.backbone_type), credits_of(config, DATASET)
-    codecs, voices = ([each for each in names if each != name] for names in (codecs, voices))
+    config = codec_config_of(model_config)
+    on_hub = "/" in name
+    title = name.rpartition("/")[2]
+    # Only a TTS model has these.
+    voice = getattr(model_config, "base_voice", None)
+    decoder = getattr(model_config, "base_decoder", None)
+    decoder_license = getattr(model_config, "decoder_license", None)
+    decoder_terms = getattr(model_config, "decoder_license_terms", None)
+
+    codecs = credits_of(config)
+    voices = _distinct(voice, *credits_of(config, VOICE))
+    datasets = credits_of(config, DATASET)
+    own_notes = _own_notes([*codecs, *voices], config.backbone_type)
+    # A bundled model credits itself when it is loaded, but it is not its own ancestor.
+    codecs = [each for each in codecs if each != name]
+    voices = [each for each in voices if each != name]
     # The notes of earlier publishers may be a stranger's, so they are shown as text.
     inherited = [escape(each) + "\n" for each in credits_of(config, NOTE) if each != notes.strip()]
-    bases = [each for each in (*(voices or codecs)[-1:], decoder) if each and each not in BUNDLED_MODELS]
-    licenses = list(dict.fromkeys([config.license or "unknown", *filter(None, [decoder_license])]))
-    decoder_terms = getattr(model_config, "decoder_license_terms", None)
+    parent = (voices or codecs)[-1:]
+    bases = [each for each in (*parent, decoder) if each and each not in BUNDLED_MODELS]
+    licenses = _distinct(config.license or "unknown", decoder_license)
     # The metadata has room for one licence that the Hub does not know. The text names both.
     terms = (config.license_terms if config.license == "other" else decoder_terms) or {}
     data = ModelCardData(
@@ -65,7 +76,7 @@ def write_card(
         base_model=_one_or_all(bases),
         datasets=datasets or None,
         model_name=title if measured else None,
-        eval_results=(measured and measured.entries) or None,
+        eval_results=measured.entries if measured and measured.entries else None,
     )
     parts = ("codec.md" if config is model_config else "tts.md", "credit.md")
     texts = {
@@ -95,9 +106,14 @@ def write_card(
     )
 
 
-def credit_of(card: ModelCard) -> str:
-    """Its last section, which has the licence and every credit."""
-    return card.text[card.text.index(_CREDIT_HEADING) :].strip()
+def credit_text(model_config: Any) -> str:
+    """The last section of the model's card, which has the licence and every credit, as Markdown."""
+    return _credit_section(write_card(model_config, "any/name", None))
+
+
+def write_credits(model_config: Any, folder: str | os.PathLike[str]) -> None:
+    """Write `credit_text` to a file of its own in the model's folder."""
+    Path(folder, CREDITS_FILE).write_text(credit_text(model_config) + "\n", encoding="utf-8")
 
 
 def extend_card(existing: ModelCard, new: ModelCard) -> ModelCard:
@@ -106,7 +122,8 @@ def extend_card(existing: ModelCard, new: ModelCard) -> ModelCard:
     What it said of the training and the results was about the weights that are being replaced.
     """
     for key in ("license", "license_name"):
-        old, own = existing.data.get(key), new.data.get(key)
+        old = existing.data.get(key)
+        own = new.data.get(key)
         if old not in (None, "unknown", own) and own not in (None, "unknown"):
             raise ValueError(
                 f"The repository's card has the licence {old}, and these weights have {own}. Correct the card on the "
@@ -118,7 +135,7 @@ def extend_card(existing: ModelCard, new: ModelCard) -> ModelCard:
         existing.data["eval_results"] = None
     history = _HISTORY.findall(new.text)[0]
     existing.text = _HISTORY.sub(lambda _: history, existing.text).replace(_MEASURED, "Measured on an earlier upload")
-    credit = credit_of(new).split("\n\n")
+    credit = _credit_section(new).split("\n\n")
     if missing := [paragraph for paragraph in credit if paragraph not in existing.text]:
         existing.text = "\n\n".join([existing.text.rstrip(), *missing]) + "\n"
     for key, value in new.data.to_dict().items():
@@ -139,7 +156,8 @@ def task_of(model_config: Any) -> str:
 
 def describe_options(options: Options) -> str:
     """Such as "joint, 24 layers at rate 0.4"."""
-    low, high = min(options.rates, default=0), max(options.rates, default=0)
+    low = min(options.rates, default=0)
+    high = max(options.rates, default=0)
     beam = f", beam of {options.beam_size}" if options.beam_size > 1 else ""
     if options.bandwidth is not None:
         amount = f"{options.bandwidth:g} kbps"
@@ -154,6 +172,10 @@ def describe_options(options: Options) -> str:
     return f"{options.segmenter}, {options.num_quantizers} layers at {amount}{shared}{anchor}{beam}"
 
 
+def _credit_section(card: ModelCard) -> str:
+    return card.text[card.text.index(_CREDIT_HEADING) :].strip()
+
+
 def _describe_license(identifier: str | None, terms: Mapping[str, str] | None) -> str | None:
     if identifier != "other" or not terms:
         return identifier
@@ -164,9 +186,16 @@ def _describe_license(identifier: str | None, terms: Mapping[str, str] | None) -
 def _own_notes(credits: list[str], backbone_type: str) -> list[str]:
     """The credit for a bundled model's training data, or for Mimi, passes to the models that are made from it."""
     # lace-small grew from lace-mini, on the same speech.
-    names = [name for name in BUNDLED_MODELS if name in credits or (name == "lace-mini" and "lace-small" in credits)]
-    names += ["mimi"] if backbone_type == "mimi" else []
+    if "lace-small" in credits:
+        credits = [*credits, "lace-mini"]
+    names = [name for name in BUNDLED_MODELS if name in credits]
+    if backbone_type == "mimi":
+        names.append("mimi")
     return [(TEXTS / "notes" / f"{name}.md").read_text(encoding="utf-8") for name in names]
+
+
+def _distinct(*names: str | None) -> list[str]:
+    return list(dict.fromkeys(name for name in names if name))
 
 
 def _one_or_all(names: list[str]) -> Any:

@@ -10,7 +10,9 @@ from .source import Source
 
 TRAINING_RECORD = "training.json"
 # A credit is the name of a codec, or one of these and then that of a data set, that of a TTS model, or some text.
-DATASET, VOICE, NOTE = "dataset:", "voice:", "note:"
+DATASET = "dataset:"
+VOICE = "voice:"
+NOTE = "note:"
 
 
 def add_credits(codec_config: Any, *names: str | None) -> None:

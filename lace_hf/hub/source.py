@@ -15,17 +15,6 @@ from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, LocalEntr
 
 from .bundled import BUNDLED_CODECS
 
-
-@contextmanager
-def hub_errors(repo_id: str) -> Iterator[None]:
-    """Turn whatever a request in the block raises into an `OSError` that names the repository."""
-    try:
-        yield
-    except Exception as error:  # Which HTTP library's errors these are depends on the version of huggingface_hub.
-        reason = " ".join(str(error).split())[:400]
-        raise OSError(f"A request to the Hub for {repo_id} failed ({type(error).__name__}): {reason}") from error
-
-
 _HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(\S+))?", re.ASCII)
 # Descript's Hub cards name no licence; their repository's README puts the weights under MIT.
 _KNOWN_LICENSES = {"descript/dac_16khz": "mit", "descript/dac_24khz": "mit", "descript/dac_44khz": "mit"}
@@ -141,7 +130,8 @@ class Source:
         if not parts or parts[0] == "/" or ".." in parts:
             raise ValueError(f"{self} names a file outside its own folder: {name}.")
         if self.folder is not None:
-            return path if (path := self.folder.joinpath(*parts)).is_file() else None
+            path = self.folder.joinpath(*parts)
+            return path if path.is_file() else None
         if (cached := self._from_hub("/".join(parts))) is None:
             return None
         # The cache keeps a repository's files in a folder named after their commit.
@@ -170,14 +160,25 @@ def origin_of(name: str | os.PathLike[str] | None, **load_arguments: Any) -> str
     if name is None or load_arguments.get("subfolder"):
         return ""
     if Path(name).is_dir():
-        return next(
-            (short for short, path in BUNDLED_CODECS.items() if Path(name).resolve() == Path(path).resolve()), ""
-        )
+        bundled = {Path(path).resolve(): short for short, path in BUNDLED_CODECS.items()}
+        return bundled.get(Path(name).resolve(), "")
     cached = try_to_load_from_cache(
         str(name), "config.json", cache_dir=load_arguments.get("cache_dir"), revision=load_arguments.get("revision")
     )
     return f"{name}@{Path(cached).parent.name}" if isinstance(cached, str) else ""
 
 
+@contextmanager
+def hub_errors(repo_id: str) -> Iterator[None]:
+    """Turn whatever a request in the block raises into an `OSError` that names the repository."""
+    try:
+        yield
+    except Exception as error:  # Which HTTP library's errors these are depends on the version of huggingface_hub.
+        reason = " ".join(str(error).split())[:400]
+        raise OSError(f"A request to the Hub for {repo_id} failed ({type(error).__name__}): {reason}") from error
+
+
 def _first_line(error: BaseException) -> str:
-    return str(error.__cause__ if isinstance(error.__cause__, HfHubHTTPError) else error).strip().partition("\n")[0]
+    if isinstance(error.__cause__, HfHubHTTPError):
+        error = error.__cause__
+    return str(error).strip().partition("\n")[0]

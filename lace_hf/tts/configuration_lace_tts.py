@@ -86,10 +86,10 @@ class LaceTTSConfig(InstalledCode, PreTrainedConfig):
 
     def __post_init__(self, **kwargs: Any) -> None:
         # Nesting a config changes it, so a live model's own must not be shared.
-        codec = self.codec_config
-        self.codec_config = (
-            copy.deepcopy(codec) if isinstance(codec, LaceCodecConfig) else LaceCodecConfig.from_dict(dict(codec or {}))
-        )
+        if isinstance(self.codec_config, LaceCodecConfig):
+            self.codec_config = copy.deepcopy(self.codec_config)
+        else:
+            self.codec_config = LaceCodecConfig.from_dict(dict(self.codec_config or {}))
         decoder = self.decoder_config or paper_decoder_config(1 + len(self.symbols))
         self.decoder_config = decoder_config_from(decoder if isinstance(decoder, dict) else decoder.to_dict())
         # transformers saves a nested config's local path, though not the outer one's.
@@ -103,7 +103,8 @@ class LaceTTSConfig(InstalledCode, PreTrainedConfig):
 
     @dropout.setter
     def dropout(self, value: float) -> None:
-        if not (names := dropout_fields(self.decoder_config)) and value:
+        names = dropout_fields(self.decoder_config)
+        if value and not names:
             raise ValueError(f"A {self.decoder_config.model_type} decoder has no dropout.")
         self.decoder_config.update(dict.fromkeys(names, value))
 

@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
+from torch.nn import functional as F
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoConfig,
@@ -22,6 +24,9 @@ from ..hub.source import Source
 from ..hub.weights import own_fields
 
 _DROPOUT = re.compile(r"((attention|hidden|residual|activation)_)?dropout|(attn|embd|resid)_pdrop")
+FEW_ROWS = 4
+# For a smaller matrix, the calls that turn the product round cost more than they save.
+_LEAST_WEIGHTS = 2**16
 
 
 def paper_decoder_config(vocab_size: int) -> GPTNeoXConfig:
@@ -58,6 +63,36 @@ def max_positions(config: PreTrainedConfig) -> int | None:
     return None if getattr(config, "rope_parameters", None) else getattr(config, "max_position_embeddings", None)
 
 
+def speed_up_linear_layers(model: Any) -> None:
+    """Make the large linear layers of a TTS model's step `FewRowsLinear`, if it has the paper's kind of decoder."""
+    # Other decoders may need a layer's result to be contiguous.
+    if model.decoder.config.model_type != "gpt_neox":
+        return
+    for module in [*model.decoder.modules(), *model.codes.modules()]:
+        if type(module) is nn.Linear and module.weight.numel() >= _LEAST_WEIGHTS:
+            module.__class__ = FewRowsLinear
+
+
+class FewRowsLinear(nn.Linear):
+    """A CPU multiplies a few rows, such as the two of guidance, up to twice as fast with the weights on the left."""
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        weight = self.weight
+        # A quantized or sharded weight has a product of its own.
+        is_plain = type(weight) is nn.Parameter and weight.is_cpu and weight.dtype == torch.float32
+        if self.training or not is_plain or torch.compiler.is_exporting():
+            return F.linear(input, weight, self.bias)
+        rows = input.flatten(0, -2)
+        if not 1 < rows.shape[0] <= FEW_ROWS:
+            return F.linear(input, weight, self.bias)
+        product = torch.mm(weight, rows.contiguous().t()).t().view(*input.shape[:-1], -1)
+        # The compiler would carry this layout on through the attention, where it cannot use vectors.
+        if torch.compiler.is_compiling():
+            product = product.contiguous()
+        bias = self.bias
+        return product if bias is None else product + bias
+
+
 class Keywords(NamedTuple):
     """How a decoder takes its inputs. It would swallow a keyword that it does not know, and give wrong results."""
 
@@ -78,7 +113,7 @@ class Keywords(NamedTuple):
         return cls(cache, "position_ids" in names)
 
 
-class Pretrained(NamedTuple):
+class PretrainedDecoder(NamedTuple):
     """The decoder of a causal language model, and its Hub id and licence if it has them."""
 
     model: PreTrainedModel
@@ -87,10 +122,11 @@ class Pretrained(NamedTuple):
     license_terms: dict[str, str] | None
 
     @classmethod
-    def load(cls, decoder: str | os.PathLike[str] | PreTrainedModel) -> "Pretrained":
+    def load(cls, decoder: str | os.PathLike[str] | PreTrainedModel) -> "PretrainedDecoder":
         """From a model, a folder, or a Hub id with an optional `@revision`. No code of the model's runs."""
         if isinstance(decoder, PreTrainedModel):
-            model, name = decoder, decoder.name_or_path or ""
+            model = decoder
+            name = decoder.name_or_path or ""
             is_on_hub = name.count("/") == 1 and not Path(name).exists()
             source = Source(repo_id=name) if is_on_hub else Source(folder=Path(name))
         else:
@@ -111,5 +147,6 @@ class Pretrained(NamedTuple):
 
     def copy_into(self, decoder: PreTrainedModel) -> None:
         """Give a decoder of that config all the weights but the text's embeddings."""
-        own, phonemes = decoder.state_dict(keep_vars=True), decoder.get_input_embeddings().weight
+        own = decoder.state_dict(keep_vars=True)
+        phonemes = decoder.get_input_embeddings().weight
         decoder.load_state_dict(self.model.state_dict() | {name: own[name] for name in own if own[name] is phonemes})

@@ -1,25 +1,26 @@
-"""`generate` for the TTS model, with transformers' contract."""
+"""`generate` for the TTS model, with transformers' contract.
 
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+The way down to one sampled step is the same for `generate` and for `speak`:
+
+1. `make_request` (request.py) merges the settings.
+2. `Speaker.say` (speaker.py) cuts a long text into parts, and keeps one voice. A batch of short texts skips it.
+3. `generate_steps` (loop.py) embeds the prompt, and adds step after step to a `History`.
+4. The model's stepper (stepper.py, or onnx_model.py for an export) keeps the decoder's cache, and runs `take_step`.
+5. `take_step` (step.py) runs the decoder once, and samples with the functions of sampling.py.
+"""
+
+from typing import Any
 
 import torch
 from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList, StoppingCriteriaList
 from transformers.generation import BaseStreamer
 
 from ..quantization.segments import stack_padded
-from .loop import Call, GenerationState, Narration, SpeechModel, generate_steps, overall_reason
-from .sampling import Sampling, resolve
+from .loop import SpeechTokens, generate_steps, run_to_end
+from .request import Request, make_request, merge_settings
+from .sampling import Sampling
 from .sequences import LaceSpeechOutput, Reference
-
-
-class _Speech(NamedTuple):
-    codes: torch.Tensor
-    durations: torch.Tensor
-    transitions: torch.Tensor
-    stop_reasons: list[str]
-    scores: tuple[torch.Tensor, ...] = ()
-    logits: tuple[torch.Tensor, ...] = ()
+from .speaker import Speaker
 
 
 class LaceGenerationMixin(GenerationMixin):
@@ -29,11 +30,11 @@ class LaceGenerationMixin(GenerationMixin):
 
     def sampling(self, generation_config: GenerationConfig | None = None, **settings: Any) -> Sampling:
         """The settings that `generate` would use, given the same keywords."""
-        return resolve(self.generation_config, generation_config, settings).sampling  # type: ignore[attr-defined]
+        return merge_settings(self.generation_config, generation_config, settings).sampling  # type: ignore[attr-defined]
 
     @torch.no_grad()
-    def generate(  # type: ignore[override,misc]
-        self: SpeechModel,
+    def generate(  # type: ignore[override]
+        self: Any,
         input_ids: torch.Tensor,
         attention_mask: torch.Tensor | None = None,
         reference_values: torch.Tensor | None = None,
@@ -64,31 +65,34 @@ class LaceGenerationMixin(GenerationMixin):
                 segments), `output_scores`, `output_logits`, `cache_implementation` (`"dynamic"` or `"static"`) and
                 `compile_config`.
         """
-        chosen = resolve(self.generation_config, generation_config, settings)
-        call = Call.of(self, chosen, seed, logits_processor, stopping_criteria)
+        request = make_request(self, settings, seed, generation_config, logits_processor, stopping_criteria)
         reference = self.reference_tokens(reference_values, reference_mask, reference_codes, reference_durations)
         if reference is not None and len(reference[0]) != len(input_ids):
             raise ValueError(f"There are {len(reference[0])} references for {len(input_ids)} texts.")
-        items = torch.arange(len(input_ids)).repeat_interleave(chosen.num_return_sequences)
-        mask = (torch.ones_like(input_ids) if attention_mask is None else attention_mask)[items]
-        is_long = int(mask.sum(-1).max()) > self.config.max_phonemes
-        in_turn = is_long or (len(items) > 1 and not self.takes_batches)
-        if in_turn and len(items) > 1 and (streamer is not None or chosen.output_scores or chosen.output_logits):
+        if attention_mask is None:
+            attention_mask = torch.ones_like(input_ids)
+
+        items = torch.arange(len(input_ids)).repeat_interleave(request.num_return_sequences)
+        input_ids = input_ids[items]
+        attention_mask = attention_mask[items]
+        reference = _select(reference, items)
+
+        is_long = int(attention_mask.sum(-1).max()) > self.config.max_phonemes
+        one_by_one = is_long or (len(items) > 1 and not self.takes_batches)
+        reports_steps = streamer is not None or request.output_scores or request.output_logits
+        if one_by_one and len(items) > 1 and reports_steps:
             which = f"of over {self.config.max_phonemes} symbols" if is_long else "for an ONNX export"
             raise ValueError(f"With a streamer, scores or logits, a text {which} must come alone.")
+
         if streamer is not None:
-            streamer.put(input_ids[items].cpu())
+            streamer.put(input_ids.to("cpu", copy=True))
         try:
-            if in_turn:
-                texts = (ids[is_real.bool()] for ids, is_real in zip(input_ids[items], mask, strict=True))
-                runs = (
-                    Narration(call, _rows(reference, item[None])).say(ids)
-                    for item, ids in zip(items, texts, strict=True)
-                )
-                speech = _stacked([_finish(run, streamer) for run in runs])
+            if one_by_one:
+                speech = _generate_one_by_one(self, request, input_ids, attention_mask, reference, streamer)
             else:
-                limit = chosen.max_segments(input_ids.shape[1])
-                speech = _finish(generate_steps(call, input_ids[items], mask, _rows(reference, items), limit), streamer)
+                max_segments = request.max_segments(input_ids.shape[1])
+                steps = generate_steps(self, request, input_ids, attention_mask, reference, max_segments)
+                speech = run_to_end(steps, streamer)
         finally:
             # A reader in another thread would otherwise wait for ever.
             if streamer is not None:
@@ -107,26 +111,29 @@ class LaceGenerationMixin(GenerationMixin):
         )
 
 
-def _rows(reference: Reference, items: torch.Tensor) -> Reference:
-    return None if reference is None else (reference[0][items], reference[1][items])
+def _generate_one_by_one(
+    model: Any,
+    request: Request,
+    input_ids: torch.Tensor,
+    attention_mask: torch.Tensor,
+    reference: Reference,
+    streamer: BaseStreamer | None,
+) -> SpeechTokens:
+    """Say each text by itself, without its padding, and stack the results. Only a lone text has scores or logits."""
+    items = []
+    for index, ids in enumerate(input_ids):
+        speaker = Speaker(model, request, _select(reference, slice(index, index + 1)))
+        items.append(run_to_end(speaker.say(ids[attention_mask[index].bool()]), streamer))
+    return items[0]._replace(
+        codes=stack_padded([item.codes[0] for item in items]),
+        durations=stack_padded([item.durations[0] for item in items]),
+        transitions=stack_padded([item.transitions[0] for item in items]),
+        stop_reasons=[item.stop_reasons[0] for item in items],
+    )
 
 
-def _finish(steps: Iterable[GenerationState], streamer: BaseStreamer | None) -> _Speech:
-    """Run to the end, and join the parts."""
-    parts: list[GenerationState] = []
-    for state in steps:
-        if state.step == 1:
-            parts.append(state)
-        if streamer is not None and (segment := state.newest_segment()) is not None:
-            streamer.put(segment.cpu())
-    codes, durations = (torch.cat(each, -1) for each in zip(*(part.tokens() for part in parts), strict=True))
-    transitions = torch.cat([part.transitions() for part in parts], -1)
-    reasons = zip(*(part.stop_reasons() for part in parts), strict=True)
-    scores, logits = (tuple(step for part in parts for step in getattr(part, name)) for name in ("scores", "logits"))
-    return _Speech(codes, durations, transitions, list(map(overall_reason, reasons)), scores, logits)
-
-
-def _stacked(items: list[_Speech]) -> _Speech:
-    *tensors, reasons = ([each[0] for each in field] for field in zip(*(item[:4] for item in items), strict=True))
-    codes, durations, transitions = map(stack_padded, tensors)
-    return items[0]._replace(codes=codes, durations=durations, transitions=transitions, stop_reasons=reasons)
+def _select(reference: Reference, items: torch.Tensor | slice) -> Reference:
+    if reference is None:
+        return None
+    codes, durations = reference
+    return codes[items], durations[items]

@@ -6,49 +6,14 @@ A step's embedding and logits depend on the codes of the last `context_steps` st
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import nn
 from torch.nn import functional as F
 
-from ..codec.modeling_lace_codec import LaceCodecModel
 from ..quantization.codebooks import Codebook
-
-FEW_ROWS = 4
-# For a smaller matrix, the calls that turn the product round cost more than they save.
-_LEAST_WEIGHTS = 2**16
-
-
-def for_few_rows(module: Any, rows: int) -> Any:
-    """A twin for inference, with the module's own weights. The user's model keeps its classes."""
-    # A hook may expect the very module that it was put on, and a step does not use the codec.
-    if module._forward_hooks or module._forward_pre_hooks or isinstance(module, LaceCodecModel):
-        return module
-    children = {name: None if child is None else for_few_rows(child, rows) for name, child in module._modules.items()}
-    is_turned = type(module) is nn.Linear and 1 < rows <= FEW_ROWS and module.weight.numel() >= _LEAST_WEIGHTS
-    twin = object.__new__(_TurnedLinear if is_turned else type(module))
-    vars(twin).update(vars(module), _modules=children)
-    # A module would find these by `__getattr__`, which is slow.
-    vars(twin).update(children)
-    return twin
-
-
-class _TurnedLinear(nn.Linear):
-    """The BLAS multiplies a few rows, such as the two of guidance, twice as fast with the weights on the left.
-
-    The result is not contiguous, which GPT-NeoX does not need.
-    """
-
-    def forward(self, input: torch.Tensor) -> torch.Tensor:
-        rows, weight, bias = input.flatten(0, -2), self.weight, self.bias
-        if rows.shape[0] > FEW_ROWS:
-            return nn.functional.linear(input, weight, bias)
-        product = torch.mm(weight, rows.contiguous().t()).t().view(*input.shape[:-1], -1)
-        # The compiler would carry this layout on through the attention, where it cannot use vectors.
-        product = product.contiguous() if torch.compiler.is_compiling() else product
-        return product if bias is None else product + bias
-
+from .decoders import FEW_ROWS
 
 # A new model's codes should be nearly equally likely, although their squared distances differ by tens.
 _INITIAL_PRECISION = 2.0
@@ -61,7 +26,8 @@ class CodeTables(nn.Module):
 
     def __init__(self, num_layers: int, size: int, width: int) -> None:
         super().__init__()
-        self.num_layers, self.size = num_layers, size
+        self.num_layers = num_layers
+        self.size = size
         self.embedding = nn.Embedding(num_layers * (size + 2), width)
         self.head = nn.Linear(width, num_layers * (size + 1))
 
@@ -107,7 +73,9 @@ class TiedCodes(nn.Module):
 
     def __init__(self, num_layers: int, size: int, width: int, dim: int) -> None:
         super().__init__()
-        self.num_layers, self.size, self.context_steps = num_layers, size, num_layers + 1
+        self.num_layers = num_layers
+        self.size = size
+        self.context_steps = num_layers + 1
         self.embedding = nn.Linear(num_layers * (dim + 3), width)
         self.head = nn.Linear(width, num_layers * (dim + 2))
         self.from_coarser = nn.ModuleList(nn.Linear(dim, dim, bias=False) for _ in range(num_layers))
@@ -128,18 +96,25 @@ class TiedCodes(nn.Module):
         from_coarser = torch.stack([linear(identity) for linear in self.from_coarser])
         layers = torch.arange(self.num_layers, device=vectors.device)
         ages = layers - layers[:, None]
+        steps = self.context_steps - 1 - ages.clamp(min=0)
         rows = (self.size + 2) * torch.where(ages < 0, self.num_layers, layers[:, None])
-        return Codewords(vectors, keys, from_coarser, self.context_steps - 1 - ages.clamp(min=0), rows)
+        return Codewords(vectors, keys, from_coarser, steps, rows)
 
     def embed(
         self, codes: torch.Tensor, codewords: Codewords, only_last: bool = False
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """`(batch, steps, hidden)` embeddings, and the sums of codewords, which `predict` uses again."""
         if only_last and codes.shape[-1] == self.context_steps:
-            sums, before, codes = _last_sums(codes, codewords), codes[..., -2:-1], codes[..., -1:]
+            sums = _last_sums(codes, codewords)
+            before = codes[..., -2:-1]
+            codes = codes[..., -1:]
         else:
-            sums, before = _running_sums(codes, codewords.vectors), F.pad(codes, (1, -1), value=self.size + 1)
-        flags = torch.stack([(codes == before) & (codes < self.size), codes == self.size, codes > self.size], -1)
+            sums = _running_sums(codes, codewords.vectors)
+            before = F.pad(codes, (1, -1), value=self.size + 1)
+        is_repeat = (codes == before) & (codes < self.size)
+        has_ended = codes == self.size
+        has_not_started = codes > self.size
+        flags = torch.stack([is_repeat, has_ended, has_not_started], -1)
         inputs = torch.cat([sums, flags], -1).transpose(1, 2).flatten(2)
         return self.embedding(inputs.to(self.embedding.weight.dtype)), sums
 
@@ -188,6 +163,7 @@ def add_repeat_logits(logits: torch.Tensor, repeat_logits: torch.Tensor, codes: 
 
     A repeat then needs no choice of its own in sampling, and a code is repeated the longer the better it fits.
     """
-    end, previous = logits.shape[-1] - 1, codes[..., -logits.shape[1] :, None].transpose(0, 1)
+    end = logits.shape[-1] - 1
+    previous = codes[..., -logits.shape[1] :, None].transpose(0, 1)
     repeats = repeat_logits.permute(2, 0, 1)[..., None].to(logits.dtype) * (previous < end)
     return logits.permute(2, 0, 1, 3).scatter_add(-1, previous.clamp(max=end), repeats).permute(1, 2, 0, 3)

@@ -22,7 +22,8 @@ def load_model(name: str | os.PathLike[str], **tts_fields: Any) -> LaceCodecMode
     settings = source.settings("config.json") if source and source.has("config.json") else {}
     if source is None or settings.get("model_type") not in (LaceTTSConfig.model_type, EXPORT_TYPE):
         return load_codec(name)
-    if (is_export := settings["model_type"] == EXPORT_TYPE) and tts_fields:
+    is_export = settings["model_type"] == EXPORT_TYPE
+    if is_export and tts_fields:
         raise ValueError(f"{name} is an ONNX export, whose {min(tts_fields)} cannot change.")
     codec_config = own_config(LaceCodecConfig, settings.get("codec_config") or {})
     config = own_config(LaceTTSConfig, settings | tts_fields | {"codec_config": codec_config})
@@ -31,7 +32,7 @@ def load_model(name: str | os.PathLike[str], **tts_fields: Any) -> LaceCodecMode
     credit_repository(config.codec_config, source, VOICE)
     if is_export:
         return ExportedTTS(config, source)
-    source.file("generation_config.json")
+    source.file("generation_config.json")  # From the Hub, this fetches it for `from_pretrained`.
     return load_strictly(LaceTTSForCausalLM, config, source)
 
 
@@ -44,6 +45,7 @@ def load_tts(name: str | os.PathLike[str], **config_fields: Any) -> LaceTTSForCa
         config_fields: Fields of `LaceTTSConfig`, in place of the saved ones.
     """
     check_names(config_fields, [*own_fields(LaceTTSConfig), *DECODER_FIELDS], "config field")
-    if not isinstance(model := load_model(name, **config_fields), LaceTTSForCausalLM):
+    model = load_model(name, **config_fields)
+    if not isinstance(model, LaceTTSForCausalLM):
         raise ValueError(f"{name} is a codec, not a text-to-speech model.")
     return model

@@ -1,6 +1,5 @@
 """The TTS model of the paper's section III-E."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -15,77 +14,26 @@ from .configuration_lace_tts import LaceTTSConfig
 from .decoders import Keywords, max_positions
 from .generation_lace_tts import LaceGenerationMixin
 from .heads import CodeTables, TiedCodes, add_repeat_logits
-from .loop import Stepper
 from .pretrained import LaceTTSPreTrainedModel
-from .sampling import Settings, generation_config_for
+from .request import Request
+from .sampling import generation_config_for
 from .sequences import (
     Decoded,
     LaceTTSOutput,
     Logits,
     Prompt,
     Reference,
-    Steps,
+    SpeechInputs,
     apply_delay,
     positions_of,
     stable_order,
     take_rows,
 )
-from .step import Limits, TorchStepper
+from .step import Limits
+from .stepper import Stepper, TorchStepper
 from .tracker import PhonemeTracker, checked_transitions, with_silences
 
 IGNORED = -100
-
-
-def checked_labels(labels: torch.Tensor | None, codes: torch.Tensor) -> torch.Tensor | None:
-    """The `labels` of `forward`, with the shape and the device of the `(batch, layers, segments)` codes."""
-    if labels is None:
-        return None
-    if labels.shape == codes.mT.flatten(1).shape:
-        labels = labels.view(codes.mT.shape).mT
-    if labels.shape != codes.shape:
-        raise ValueError(f"labels must have the shape of audio_codes, {tuple(codes.shape)}, not {tuple(labels.shape)}.")
-    return labels.to(codes)
-
-
-def speech_losses(
-    logits: Logits, labels: torch.Tensor, durations: torch.Tensor, transitions: torch.Tensor, config: LaceTTSConfig
-) -> dict[str, torch.Tensor]:
-    """The loss and its terms, by their names in `LaceTTSOutput`.
-
-    Args:
-        labels: `(batch, layers, segments)` codes, or `IGNORED`.
-        durations: `(batch, segments)`, which may have more padding.
-        transitions: `(batch, segments)`. They count only with `track_phonemes`.
-    """
-    first_labels = F.pad(labels[:, 0], (0, durations.shape[1] - labels.shape[-1]))
-    labelled = ((durations > 0) & (first_labels != IGNORED)).nonzero(as_tuple=True)
-    code_loss = _code_loss(logits.codes, labels, (durations > 0).sum(-1), config.layer_loss_decay)
-    duration_loss = _focal_loss(logits.durations[labelled], durations[labelled] - 1, config.focal_gamma)
-    loss = code_loss + config.duration_loss_weight * duration_loss
-    terms = {"loss": loss, "code_loss": code_loss, "duration_loss": duration_loss}
-    if logits.transitions is not None:
-        move_loss = _focal_loss(logits.transitions[*labelled, durations[labelled] - 1], transitions[labelled], gamma=0)
-        terms |= {"loss": loss + move_loss, "move_loss": move_loss}
-    return terms
-
-
-def _code_loss(logits: torch.Tensor, labels: torch.Tensor, lengths: torch.Tensor, layer_decay: float) -> torch.Tensor:
-    """The mean cross-entropy of `(batch, layers, segments)` labels, and of the end token after `(batch,)` `lengths`."""
-    targets = apply_delay(labels, lengths, IGNORED, IGNORED)[..., : logits.shape[1]].transpose(0, 1)
-    targets[0, torch.arange(len(lengths)), lengths] = logits.shape[-1] - 1
-    # Tied heads lay their logits out layer by layer, so this order spares them a copy.
-    by_layer = logits.permute(2, 0, 1, 3).flatten(0, 2).float()
-    losses = F.cross_entropy(by_layer, targets.flatten(), ignore_index=IGNORED, reduction="none").view(targets.shape)
-    weights = layer_decay ** torch.arange(len(targets), device=logits.device)[:, None, None] * (targets != IGNORED)
-    return (weights * losses).sum() / weights.sum()
-
-
-def _focal_loss(logits: torch.Tensor, targets: torch.Tensor, gamma: float) -> torch.Tensor:
-    """The mean over `(n, choices)` logits and `(n,)` targets, or 0 of none. A `gamma` of 0 is the cross-entropy."""
-    cross_entropy = F.cross_entropy(logits.float(), targets, reduction="none")
-    # The floor keeps the gradient finite for an exponent under 1.
-    miss_probability = (-torch.expm1(-cross_entropy)).clamp(min=1e-12)
-    return (miss_probability**gamma * cross_entropy).sum() / max(len(targets), 1)
 
 
 class LaceTTSForCausalLM(LaceGenerationMixin, LaceTTSPreTrainedModel):  # type: ignore[misc]
@@ -101,8 +49,10 @@ class LaceTTSForCausalLM(LaceGenerationMixin, LaceTTSPreTrainedModel):  # type: 
     def __init__(self, config: LaceTTSConfig) -> None:
         config.check()
         super().__init__(config)
-        options, width = config.codec_config.options(), config.hidden_size
-        self.num_layers, self.max_duration = options.num_quantizers, options.max_duration
+        options = config.codec_config.options()
+        width = config.hidden_size
+        self.num_layers = options.num_quantizers
+        self.max_duration = options.max_duration
         # After a layer's codes come two more inputs: its end token, and one for the steps before it starts.
         self.end_token = config.codec_config.codebook_size
         # The codec is frozen so that its tokens never change, and another attention would round them otherwise.
@@ -113,8 +63,8 @@ class LaceTTSForCausalLM(LaceGenerationMixin, LaceTTSPreTrainedModel):  # type: 
         self.decoder = AutoModel.from_config(config.decoder_config, dtype=torch.get_default_dtype())
         self._keywords = Keywords.of(self.decoder)
         # Saved weights depend on these modules' names, and saved optimizer states on their order.
-        sizes, dim = (self.num_layers, config.codec_config.codebook_size, width), self.codec.codebooks[0].dim
-        self.codes: Any = TiedCodes(*sizes, dim) if config.tie_codewords else CodeTables(*sizes)
+        sizes = (self.num_layers, config.codec_config.codebook_size, width)
+        self.codes: Any = TiedCodes(*sizes, self.codec.codebooks[0].dim) if config.tie_codewords else CodeTables(*sizes)
         self.embed_marks = nn.Embedding(2, width)  # The separator tokens.
         self.embed_durations = nn.Embedding(self.max_duration + 1, width)
         self.duration_head = nn.Linear(width, self.max_duration)
@@ -175,29 +125,33 @@ class LaceTTSForCausalLM(LaceGenerationMixin, LaceTTSPreTrainedModel):  # type: 
         transitions = prompt.mask.new_zeros(len(text), 0)
         if audio_codes is None and durations is None and labels is None:
             durations = prompt.mask.new_zeros(len(text), 0)
-            codes, segments = durations[:, None].expand(-1, self.num_layers, -1), 0
+            codes = durations[:, None].expand(-1, self.num_layers, -1)
+            segments = 0
         else:
             check_tokens(audio_codes, durations)  # type: ignore[arg-type]
             codes, durations = self._checked_tokens(audio_codes, durations)
             if self.tracker is not None:
                 transitions = checked_transitions(phoneme_moves, durations)
-            labels, segments = checked_labels(labels, codes), durations.shape[1]
+            labels = _checked_labels(labels, codes)
+            segments = durations.shape[1]
             codes, durations = self._delayed(codes, durations)
 
         conditioning = None if self.tracker is None else self.tracker(prompt.phoneme_states, durations, transitions)
         # The first step follows no segment, so the inputs are the speech shifted by one.
-        steps = Steps(F.pad(codes, (1, 0), value=self.end_token + 1), F.pad(durations, (1, 0)), conditioning)
+        steps = SpeechInputs(F.pad(codes, (1, 0), value=self.end_token + 1), F.pad(durations, (1, 0)), conditioning)
         cache = cache if past_key_values is None else past_key_values
         if cache is None and use_cache:
             cache = DynamicCache(config=self.decoder.config)
         cached = 0 if cache is None else cache.get_seq_length()
         if cached and (labels is not None or not 0 < cached - prompt.mask.shape[1] <= segments):
             raise ValueError("With a cache, pass the same prompt, speech that has grown longer, and no labels.")
-        decoded = self._teacher_force(prompt, steps, cache, self._wanted(output_hidden_states, output_attentions))
-        if cache is not None and (tail := durations.shape[1] - segments):
+        wanted = self._wanted_outputs(output_hidden_states, output_attentions)
+        decoded = self._teacher_force(prompt, steps, cache, wanted)
+        tail = durations.shape[1] - segments
+        if cache is not None and tail:
             cache.crop(-tail)  # These steps took the speech for ended, and it may yet go on.
         logits = decoded.logits
-        losses = {} if labels is None else speech_losses(logits, labels, durations, transitions, self.config)
+        losses = {} if labels is None else _losses(logits, labels, durations, transitions, self.config)
         return LaceTTSOutput(
             logits=logits.codes,
             duration_logits=logits.durations,
@@ -208,19 +162,23 @@ class LaceTTSForCausalLM(LaceGenerationMixin, LaceTTSPreTrainedModel):  # type: 
             **losses,
         )
 
-    def _teacher_force(self, prompt: Prompt, steps: Steps, cache: Cache | None, wanted: dict[str, bool]) -> Decoded:
+    def _teacher_force(
+        self, prompt: Prompt, steps: SpeechInputs, cache: Cache | None, wanted: dict[str, bool]
+    ) -> Decoded:
         """`predict_steps` on all the positions that are not yet in the cache."""
         mask = F.pad(prompt.mask, (0, steps.durations.shape[1]), value=1)
-        if mask.shape[1] > (limit := max_positions(self.decoder.config) or mask.shape[1]):
+        limit = max_positions(self.decoder.config)
+        if limit and mask.shape[1] > limit:
             raise ValueError(f"These inputs take {mask.shape[1]:,} positions, and the decoder has {limit:,}.")
-        if cached := 0 if cache is None else cache.get_seq_length():
+        cached = 0 if cache is None else cache.get_seq_length()
+        if cached:
             done = cached - prompt.mask.shape[1]
             conditioning = None if steps.conditioning is None else steps.conditioning[:, done:]
-            steps = Steps(steps.codes, steps.durations[:, done:], conditioning)
+            steps = SpeechInputs(steps.codes, steps.durations[:, done:], conditioning)
             prompt = prompt._replace(embeddings=prompt.embeddings[:, :0])
         return self.predict_steps(prompt, steps, mask, positions_of(mask)[:, cached:], cache, **wanted)
 
-    def _wanted(self, hidden_states: bool | None, attentions: bool | None) -> dict[str, bool]:
+    def _wanted_outputs(self, hidden_states: bool | None, attentions: bool | None) -> dict[str, bool]:
         given = {"output_hidden_states": hidden_states, "output_attentions": attentions}
         wanted = {name: getattr(self.config, name) if value is None else value for name, value in given.items()}
         if wanted["output_attentions"] and self.decoder.config._attn_implementation != "eager":
@@ -239,7 +197,8 @@ class LaceTTSForCausalLM(LaceGenerationMixin, LaceTTSPreTrainedModel):  # type: 
             if codes is not None or durations is not None:
                 raise ValueError("Give the reference as audio or as tokens, not both.")
             tokens = union_align(self.codec.encode(values, mask))
-            codes, durations = tokens.audio_codes, tokens.durations
+            codes = tokens.audio_codes
+            durations = tokens.durations
         return None if codes is None and durations is None else self._checked_tokens(codes, durations)
 
     def embed_prompt(
@@ -248,12 +207,16 @@ class LaceTTSForCausalLM(LaceGenerationMixin, LaceTTSPreTrainedModel):  # type: 
         attention_mask: torch.Tensor | None,
         reference: Reference,
         has_text: torch.Tensor | None = None,
+        codewords: Any = None,
     ) -> Prompt:
         """The text and the voice, as the steps need them.
 
         `text` is `(batch, phonemes)` ids, or their embeddings. Where `(batch,)` `has_text` is False, it is blank.
+        Passing the `codewords` of an earlier prompt saves making them again.
         """
-        embed, ones = self.get_input_embeddings(), torch.ones(len(text), 1, dtype=torch.long, device=self.device)
+        embed = self.get_input_embeddings()
+        ones = torch.ones(len(text), 1, dtype=torch.long, device=self.device)
+        zeros = torch.zeros_like(ones)
         text_mask = ones.expand(text.shape[:2]) if attention_mask is None else attention_mask.to(ones)
         longest = text.shape[1] if attention_mask is None else int(text_mask.sum(-1).max())
         if longest > self.config.max_phonemes:
@@ -263,12 +226,15 @@ class LaceTTSForCausalLM(LaceGenerationMixin, LaceTTSPreTrainedModel):  # type: 
             )
         if reference is not None and len(reference[0]) != len(text):
             raise ValueError(f"There are {len(reference[0])} references for {len(text)} texts.")
-        codewords = self.codes.prepare(self.codec.codebooks[: self.num_layers])
+        if codewords is None:
+            codewords = self.codes.prepare(self.codec.codebooks[: self.num_layers])
         phonemes = (text if text.is_floating_point() else embed(text.to(ones))).to(self.device)
         is_shown = 1 if has_text is None else has_text.to(ones)[:, None, None]
 
-        voice_separator, text_separator = self.embed_marks(0 * ones), self.embed_marks(ones)
-        voice, voice_mask = voice_separator[:, :0], ones[:, :0]
+        voice_separator = self.embed_marks(zeros)
+        text_separator = self.embed_marks(ones)
+        voice = voice_separator[:, :0]
+        voice_mask = ones[:, :0]
         if reference is not None and reference[1].shape[1]:
             codes, durations = reference
             voice = self.codes.embed(codes, codewords)[0] + self.embed_durations(durations)
@@ -280,9 +246,10 @@ class LaceTTSForCausalLM(LaceGenerationMixin, LaceTTSPreTrainedModel):  # type: 
             # The paper's decoder only masks padding. Others may have a window or a recurrence that would count it.
             if self.decoder.config.model_type != "gpt_neox":
                 order = stable_order(mask)
-                embeddings, mask = take_rows(embeddings, order), mask.gather(1, order)
+                embeddings = take_rows(embeddings, order)
+                mask = mask.gather(1, order)
             return Prompt(embeddings, mask, codewords)
-        states, state_mask = with_silences(phonemes, text_mask, silence=embed(0 * ones).to(self.device))
+        states, state_mask = with_silences(phonemes, text_mask, silence=embed(zeros).to(self.device))
         # With no text in the sequence, its separator is free to stand for "no reference".
         voice = self.tracker.encode_voice(voice, voice_mask, default=text_separator)
         states = self.tracker.encode_text(states * is_shown, state_mask) + voice
@@ -295,19 +262,22 @@ class LaceTTSForCausalLM(LaceGenerationMixin, LaceTTSPreTrainedModel):  # type: 
         prompt = self.embed_prompt(input_ids, attention_mask, reference)
         if not is_guided:
             return prompt
-        blank = self.embed_prompt(input_ids, attention_mask, reference, has_text=torch.zeros(len(input_ids)))
-        # They share the codewords.
-        pairs: Iterator[tuple[Any, Any]] = zip(prompt, blank, strict=True)
-        return Prompt._make(torch.cat(pair) if torch.is_tensor(pair[0]) else pair[0] for pair in pairs)
+        has_text = torch.zeros(len(input_ids), dtype=torch.bool)
+        blank = self.embed_prompt(input_ids, attention_mask, reference, has_text, prompt.codewords)
+        states = None
+        if prompt.phoneme_states is not None and blank.phoneme_states is not None:
+            states = torch.cat([prompt.phoneme_states, blank.phoneme_states])
+        embeddings = torch.cat([prompt.embeddings, blank.embeddings])
+        return Prompt(embeddings, torch.cat([prompt.mask, blank.mask]), prompt.codewords, states)
 
-    def stepper(self, settings: Settings, prompt: Prompt, limits: Limits) -> Stepper:
+    def stepper(self, request: Request, prompt: Prompt, limits: Limits) -> Stepper:
         """What takes the steps of generation after this prompt."""
-        return TorchStepper(self, settings, prompt, limits)
+        return TorchStepper(self, request, prompt, limits)
 
     def predict_steps(
         self,
         prompt: Prompt,
-        steps: Steps,
+        steps: SpeechInputs,
         mask: torch.Tensor | None,
         positions: torch.Tensor,
         cache: Cache | None = None,
@@ -323,9 +293,11 @@ class LaceTTSForCausalLM(LaceGenerationMixin, LaceTTSPreTrainedModel):  # type: 
         if steps.conditioning is not None:
             speech = speech + steps.conditioning
         inputs = torch.cat([prompt.embeddings, speech], 1)
-        given = {self._keywords.cache: cache} | ({"position_ids": positions} if self._keywords.has_positions else {})
+        keywords: dict[str, Any] = {self._keywords.cache: cache, **wanted}
+        if self._keywords.has_positions:
+            keywords["position_ids"] = positions
         output = self.decoder(
-            inputs_embeds=inputs, attention_mask=mask, use_cache=cache is not None, return_dict=True, **given, **wanted
+            inputs_embeds=inputs, attention_mask=mask, use_cache=cache is not None, return_dict=True, **keywords
         )
         hidden = output.last_hidden_state[:, -count:].to(inputs.device)
 
@@ -353,7 +325,61 @@ class LaceTTSForCausalLM(LaceGenerationMixin, LaceTTSPreTrainedModel):  # type: 
             raise ValueError(f"The tokens have {codes.shape[1]} layers, but this model has {self.num_layers}.")
         if (durations != durations[:, :1]).any():
             raise ValueError("The layers' durations differ. Align the tokens with lace_hf.union_align.")
-        codes, durations = codes.masked_fill(durations == 0, 0).to(self.device), durations[:, 0].to(self.device)
+        codes = codes.masked_fill(durations == 0, 0).to(self.device)
+        durations = durations[:, 0].to(self.device)
         if ((codes < 0) | (codes >= self.end_token)).any() or ((durations < 0) | (durations > self.max_duration)).any():
             raise ValueError(f"Codes must be from 0 to {self.end_token - 1}, and durations up to {self.max_duration}.")
         return codes.long(), durations.long()
+
+
+def _checked_labels(labels: torch.Tensor | None, codes: torch.Tensor) -> torch.Tensor | None:
+    """The `labels` of `forward`, with the shape and the device of the `(batch, layers, segments)` codes."""
+    if labels is None:
+        return None
+    if labels.shape == codes.mT.flatten(1).shape:
+        labels = labels.view(codes.mT.shape).mT
+    if labels.shape != codes.shape:
+        raise ValueError(f"labels must have the shape of audio_codes, {tuple(codes.shape)}, not {tuple(labels.shape)}.")
+    return labels.to(codes)
+
+
+def _losses(
+    logits: Logits, labels: torch.Tensor, durations: torch.Tensor, transitions: torch.Tensor, config: LaceTTSConfig
+) -> dict[str, torch.Tensor]:
+    """The loss and its terms, by their names in `LaceTTSOutput`.
+
+    Args:
+        labels: `(batch, layers, segments)` codes, or `IGNORED`.
+        durations: `(batch, segments)`, which may have more padding.
+        transitions: `(batch, segments)`. They count only with `track_phonemes`.
+    """
+    first_labels = F.pad(labels[:, 0], (0, durations.shape[1] - labels.shape[-1]))
+    labelled = ((durations > 0) & (first_labels != IGNORED)).nonzero(as_tuple=True)
+    code_loss = _code_loss(logits.codes, labels, (durations > 0).sum(-1), config.layer_loss_decay)
+    duration_loss = _focal_loss(logits.durations[labelled], durations[labelled] - 1, config.focal_gamma)
+    loss = code_loss + config.duration_loss_weight * duration_loss
+    terms = {"loss": loss, "code_loss": code_loss, "duration_loss": duration_loss}
+    if logits.transitions is not None:
+        move_loss = _focal_loss(logits.transitions[*labelled, durations[labelled] - 1], transitions[labelled], gamma=0)
+        terms |= {"loss": loss + move_loss, "move_loss": move_loss}
+    return terms
+
+
+def _code_loss(logits: torch.Tensor, labels: torch.Tensor, lengths: torch.Tensor, layer_decay: float) -> torch.Tensor:
+    """The mean cross-entropy of `(batch, layers, segments)` labels, and of the end token after `(batch,)` `lengths`."""
+    targets = apply_delay(labels, lengths, IGNORED, IGNORED)[..., : logits.shape[1]].transpose(0, 1)
+    targets[0, torch.arange(len(lengths)), lengths] = logits.shape[-1] - 1
+    # Tied heads lay their logits out layer by layer, so this order spares them a copy.
+    by_layer = logits.permute(2, 0, 1, 3).flatten(0, 2).float()
+    losses = F.cross_entropy(by_layer, targets.flatten(), ignore_index=IGNORED, reduction="none").view(targets.shape)
+    layer_weights = layer_decay ** torch.arange(len(targets), device=logits.device)
+    weights = layer_weights[:, None, None] * (targets != IGNORED)
+    return (weights * losses).sum() / weights.sum()
+
+
+def _focal_loss(logits: torch.Tensor, targets: torch.Tensor, gamma: float) -> torch.Tensor:
+    """The mean over `(n, choices)` logits and `(n,)` targets, or 0 of none. A `gamma` of 0 is the cross-entropy."""
+    cross_entropy = F.cross_entropy(logits.float(), targets, reduction="none")
+    # The floor keeps the gradient finite for an exponent under 1.
+    miss_probability = (-torch.expm1(-cross_entropy)).clamp(min=1e-12)
+    return (miss_probability**gamma * cross_entropy).sum() / max(len(targets), 1)

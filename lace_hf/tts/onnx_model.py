@@ -1,7 +1,6 @@
 """A TTS model that `lace export` wrote, in ONNX Runtime. docs/reference/tts.md describes the folder."""
 
 import math
-from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any, NoReturn, Self
 
@@ -15,18 +14,22 @@ from ..codec.modeling_lace_codec import LaceCodecModel
 from ..devices import open_graph
 from ..hub.source import Source
 from .configuration_lace_tts import LaceTTSConfig
-from .loop import Stepper
 from .modeling_lace_tts import LaceTTSForCausalLM
 from .pretrained import LaceTTSPreTrainedModel
-from .sampling import NUMBERS, Sampling, Settings, generation_config_for
+from .request import Request
+from .sampling import GRAPH_INPUTS, Sampling, generation_config_for
 from .sequences import Prompt, Reference
-from .step import Limits, State, Stepped
+from .step import Limits, ScoreProcessor, StepOutput, StepState
+from .stepper import Stepper
 
-EXPORT_TYPE, FORMAT_VERSION = "lace_tts_onnx", 1
-PROMPT_GRAPH, STEP_GRAPH, CODEC_WEIGHTS = "prompt.onnx", "step.onnx", "codec.safetensors"
+EXPORT_TYPE = "lace_tts_onnx"
+FORMAT_VERSION = 1
+PROMPT_GRAPH = "prompt.onnx"
+STEP_GRAPH = "step.onnx"
+CODEC_WEIGHTS = "codec.safetensors"
 CACHE_NAMES = ("keys_", "values_")
 _LEAST_CAPACITY = 256
-_FREE_SETTINGS = (*NUMBERS, "max_seconds_per_phoneme", "max_new_tokens")
+_FREE_SETTINGS = (*GRAPH_INPUTS, "max_seconds_per_phoneme", "max_new_tokens")
 
 
 class ExportConfig(PreTrainedConfig):
@@ -57,7 +60,8 @@ class ExportedTTS(LaceTTSForCausalLM):
         self.traced = Sampling(**export["sampling"])
         self.generation_config = generation_config_for(**export["sampling"])
         options = config.codec_config.options()
-        self.num_layers, self.max_duration = options.num_quantizers, options.max_duration
+        self.num_layers = options.num_quantizers
+        self.max_duration = options.max_duration
         self.end_token = config.codec_config.codebook_size
         with torch.random.fork_rng(devices=[]):
             self.codec = LaceCodecModel(config.codec_config)
@@ -78,12 +82,15 @@ class ExportedTTS(LaceTTSForCausalLM):
     def to(self, *args: Any, **kwargs: Any) -> Self:
         """An export stays on the CPU, in float32."""
         wanted = (*args, kwargs.get("device"), kwargs.get("dtype"))
-        stays = all(each in (None, torch.float32) or str(each).startswith("cpu") for each in wanted)
-        return self if stays else self._only_speaks()
+        if not all(each in (None, torch.float32) or str(each).startswith("cpu") for each in wanted):
+            self._only_speaks()
+        return self
 
     def train(self, mode: bool = True) -> Self:
         """An export cannot be trained."""
-        return self._only_speaks() if mode else super().train(False)
+        if mode:
+            self._only_speaks()
+        return super().train(False)
 
     def _only_speaks(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise ValueError("An ONNX export only speaks, and only on a CPU. Load the model that it was made from.")
@@ -105,78 +112,95 @@ class ExportedTTS(LaceTTSForCausalLM):
         inputs = {"input_ids": ids, "reference_codes": codes, "reference_durations": durations}
         outputs = self.graphs[PROMPT_GRAPH].run(None, {name: each.long().numpy() for name, each in inputs.items()})
         embeddings, mask, *states = map(torch.from_numpy, outputs)
-        return Prompt(embeddings[:, mask[0].bool()], mask[:, mask[0].bool()], None, *states)
+        is_real = mask[0].bool()
+        return Prompt(embeddings[:, is_real], mask[:, is_real], None, *states)
 
-    def stepper(self, settings: Settings, prompt: Prompt, limits: Limits) -> Stepper:
+    def stepper(self, request: Request, prompt: Prompt, limits: Limits) -> Stepper:
         """What takes the steps of generation after this prompt."""
-        if settings.compile_config is not None or settings.cache_implementation != "dynamic":
+        if request.compile_config is not None or request.cache_implementation != "dynamic":
             raise ValueError("An ONNX export takes no compile_config or cache_implementation. It is a graph already.")
         traced = asdict(self.traced)
         free = [name for name in _FREE_SETTINGS if name != "guidance_scale" or self.traced.is_guided]
-        for name, value in asdict(settings.sampling).items():
+        for name, value in asdict(request.sampling).items():
             if name not in free and value != traced[name]:
                 raise ValueError(
                     f"This ONNX export was made with {name}={traced[name]}, which it cannot change. "
                     "Set it in the generation config of the model that it was made from, and export that again."
                 )
-        return _GraphStepper(self.graphs[STEP_GRAPH], settings.sampling, prompt, limits)
+        return _GraphStepper(self.graphs[STEP_GRAPH], request, prompt, limits)
 
 
 class _GraphStepper:
     """The graph reads and writes NumPy arrays that are bound to it once, and fills its cache in place."""
 
-    def __init__(self, graph: Any, sampling: Sampling, prompt: Prompt, limits: Limits) -> None:
-        self.graph, self.binding, self.arrays = graph, graph.io_binding(), dict[str, np.ndarray]()
+    def __init__(self, graph: Any, request: Request, prompt: Prompt, limits: Limits) -> None:
+        self.graph = graph
+        self.binding = graph.io_binding()
+        self.arrays: dict[str, np.ndarray] = {}
+        self.generator = request.generator
         self.is_first = True
-        self.length, self.capacity = prompt.embeddings.shape[1], 0
+        self.length = prompt.embeddings.shape[1]
+        self.capacity = 0
         shapes = {each.name: each.shape for each in graph.get_inputs()}
-        self.cache = {name: shape for name, shape in shapes.items() if name.startswith(CACHE_NAMES)}
+        self.cache_shapes = {name: shape for name, shape in shapes.items() if name.startswith(CACHE_NAMES)}
+
         given = {"embeddings": prompt.embeddings, "phoneme_states": prompt.phoneme_states, **limits._asdict()}
         self._bind({name: each.contiguous().numpy() for name, each in given.items() if each is not None})
-        self._bind({name: np.array([getattr(sampling, name)], np.float32) for name in NUMBERS})
-        # On a CPU, one draw into these views gives the numbers of `Noise.draw`, in a part of its time.
+        self._bind({name: np.array([getattr(request.sampling, name)], np.float32) for name in GRAPH_INPUTS})
+        self._bind({"positions": np.arange(self.length + 1)[None]})
+
+        # On a CPU, filling one buffer gives the numbers of `sample_noise`, in a fraction of its time.
         sizes = {name: math.prod(shape) for name, shape in shapes.items() if name.startswith("noise_")}
         self.noise = torch.ones(sum(sizes.values()))
-        self.views = dict(zip(sizes, self.noise.split(list(sizes.values())), strict=True)) if sizes else {}
-        self._bind({name: view.view(shapes[name]).numpy() for name, view in self.views.items()})
-        self._bind({"positions": np.arange(self.length + 1)[None]})
-        self._bind({each.name: np.empty(each.shape, np.float32) for each in graph.get_outputs()[:2]}, is_output=True)
-        self.logits, self.scores = (torch.from_numpy(self.arrays[name]) for name in ("logits", "scores"))
+        self.noise_views = dict(zip(sizes, self.noise.split(list(sizes.values())), strict=True)) if sizes else {}
+        self._bind({name: view.view(shapes[name]).numpy() for name, view in self.noise_views.items()})
 
-    def __call__(
-        self, state: State, generator: torch.Generator | None, process: Callable[[torch.Tensor], torch.Tensor] | None
-    ) -> Stepped:
-        """The state that it returns holds NumPy arrays, and its logits last until the next step."""
+        self._bind({each.name: np.empty(each.shape, np.float32) for each in graph.get_outputs()[:2]}, is_output=True)
+        self.logits = torch.from_numpy(self.arrays["logits"])
+        self.scores = torch.from_numpy(self.arrays["scores"])
+
+    def __call__(self, state: StepState, process: ScoreProcessor | None) -> StepOutput:
+        """Take the next step. The state that it returns holds NumPy arrays, and its logits last until the next step."""
         if process is not None:
             raise ValueError("An ONNX export takes no logits_processor. Load the model that it was made from.")
         arrays = self.arrays
         if self.is_first:
             self._bind({name: each.numpy().copy() for name, each in state._asdict().items()})
-            self._bind({f"next_{name}": arrays[name].copy() for name in State._fields}, is_output=True)
-        for name, each in zip(State._fields, state, strict=True):
+            self._bind({f"next_{name}": arrays[name].copy() for name in StepState._fields}, is_output=True)
+        for name, each in zip(StepState._fields, state, strict=True):
             arrays[name][:] = each
-        # The first step has nothing to repeat.
-        for each in (
-            [view for name, view in self.views.items() if name != "noise_repeat"] if self.is_first else [self.noise]
-        ):
-            each.uniform_(generator=generator)
+        self._sample_noise()
         self.length += 1
         if self.length > self.capacity:
-            self._grow()
+            self._grow_cache()
+
         self.graph.run_with_iobinding(self.binding)
+
         if self.is_first:
+            # The prompt is in the cache now.
             self._bind({"embeddings": arrays["embeddings"][:, :0].copy(), "positions": np.zeros((1, 1), np.int64)})
             self.is_first = False
         arrays["positions"][0, 0] = self.length
-        return Stepped(State._make([arrays[f"next_{name}"].copy() for name in State._fields]), self.logits, self.scores)
+        next_state = StepState._make([arrays[f"next_{name}"].copy() for name in StepState._fields])
+        return StepOutput(next_state, self.logits, self.scores)
 
-    def _grow(self) -> None:
-        used, self.capacity = self.capacity, max(2 * self.length, _LEAST_CAPACITY)
-        for name, (rows, heads, _, size) in self.cache.items():
-            room = np.zeros((rows, heads, self.capacity, size), np.float32)
-            room[:, :, :used] = self.arrays.get(name, 0)
-            self._bind({name: room})
-            self._bind({f"next_{name}": room}, is_output=True)
+    def _sample_noise(self) -> None:
+        if not self.is_first:
+            self.noise.uniform_(generator=self.generator)
+            return
+        for name, view in self.noise_views.items():
+            # The first step has nothing to repeat.
+            if name != "noise_repeat":
+                view.uniform_(generator=self.generator)
+
+    def _grow_cache(self) -> None:
+        used = self.capacity
+        self.capacity = max(2 * self.length, _LEAST_CAPACITY)
+        for name, (rows, heads, _, size) in self.cache_shapes.items():
+            larger = np.zeros((rows, heads, self.capacity, size), np.float32)
+            larger[:, :, :used] = self.arrays.get(name, 0)
+            self._bind({name: larger})
+            self._bind({f"next_{name}": larger}, is_output=True)
 
     def _bind(self, arrays: dict[str, np.ndarray], is_output: bool = False) -> None:
         bind = self.binding.bind_output if is_output else self.binding.bind_input

@@ -20,24 +20,9 @@ from ..hub.weights import own_fields, share_weights_like_config
 from ..quantization.options import OPTION_NAMES
 from ..utils import check_names
 from .configuration_lace_tts import DECODER_FIELDS, DECODER_SIZES, LaceTTSConfig
-from .decoders import Pretrained
+from .decoders import PretrainedDecoder, speed_up_linear_layers
 from .heads import TiedCodes
 from .tokenization_lace import SYMBOLS
-
-
-def keep_on_main_device(parts: nn.ModuleDict, device_map: dict[str, str | int]) -> None:
-    """Fetch these children of a dispatched model, which use their weights where its hooks cannot see. Amend the map."""
-    from accelerate.hooks import remove_hook_from_module
-    from accelerate.utils.modeling import get_state_dict_offloaded_model
-
-    device = next((place for place in device_map.values() if place not in ("cpu", "disk")), "cpu")
-    weights = get_state_dict_offloaded_model(parts)
-    remove_hook_from_module(parts, recurse=True)
-    parts.load_state_dict(weights, assign=True)
-    parts.to(device)
-    for name in [name for name in device_map if name.partition(".")[0] in parts]:
-        del device_map[name]
-    device_map.update(dict.fromkeys(parts, device))
 
 
 class LaceTTSPreTrainedModel(InstalledCode, PushesCard):
@@ -59,12 +44,14 @@ class LaceTTSPreTrainedModel(InstalledCode, PushesCard):
         model = loaded[0] if kwargs.get("output_loading_info") else loaded
         if device_map := getattr(model, "hf_device_map", None):
             parts = {name: part for name, part in model.named_children() if part is not model.decoder}
-            keep_on_main_device(nn.ModuleDict(parts), device_map)
+            _keep_on_main_device(nn.ModuleDict(parts), device_map)
         if name := model.config.bundled_codec:
             check_names([name], BUNDLED_CODECS, "bundled_codec")
             model.codec.load_state_dict(load_file(Path(BUNDLED_CODECS[name], SAFE_WEIGHTS_NAME)))
             model.config.bundled_codec = None
         credit_source(model.config.codec_config, model.name_or_path, VOICE)
+        # Only now, as a quantizer may look for torch's own class while the model loads.
+        speed_up_linear_layers(model)
         return loaded
 
     @classmethod
@@ -83,7 +70,7 @@ class LaceTTSPreTrainedModel(InstalledCode, PushesCard):
             raise ValueError(f"{options[0]} is an option of the codec. Set it on codec.config first.")
         settable = {*own_fields(LaceTTSConfig), *DECODER_FIELDS, "attn_implementation"}
         check_names(fields, settable - {"codec_config", "bundled_codec"} | {"decoder"}, "config field")
-        pretrained = None if decoder is None else Pretrained.load(decoder)
+        pretrained = None if decoder is None else PretrainedDecoder.load(decoder)
         if pretrained is not None:
             if fixed := sorted(fields.keys() & {*DECODER_SIZES, "decoder_config"}):
                 raise ValueError(f"A pretrained decoder has its own {fixed[0]}. Leave out one of the two.")
@@ -97,6 +84,7 @@ class LaceTTSPreTrainedModel(InstalledCode, PushesCard):
         model.codec.load_state_dict(codec.state_dict())
         if pretrained is not None:
             pretrained.copy_into(model.decoder)
+        speed_up_linear_layers(model)
         return model
 
     def _init_weights(self, module: nn.Module) -> None:
@@ -113,7 +101,8 @@ class LaceTTSPreTrainedModel(InstalledCode, PushesCard):
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
         """Move or cast the model. The codec moves too, but stays in float32, or its tokens would change."""
-        codec, self.codec = self.codec, nn.Identity()  # type: ignore[assignment]
+        codec = self.codec
+        self.codec = nn.Identity()  # type: ignore[assignment]
         try:
             super().to(*args, **kwargs)
             codec.to(self.device)
@@ -151,11 +140,13 @@ class LaceTTSPreTrainedModel(InstalledCode, PushesCard):
     def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Module]]:
         """Without arguments, which is how peft and quantizers look for layers to replace, the codec's are left out.
 
-        torch's own walks, such as that of `parameters`, pass arguments and find them all.
+        A model has no other way to keep them from a layer. torch's own walks, such as that of `parameters`, pass
+        arguments and find all the layers, so the codec is still moved, saved and loaded with the rest.
         """
-        for name, module in super().named_modules(*args, **kwargs):
-            if args or kwargs or not (name.startswith("codec.") and hasattr(module, "weight")):
-                yield name, module
+        modules = super().named_modules(*args, **kwargs)
+        if args or kwargs:
+            return modules
+        return ((name, each) for name, each in modules if not (name.startswith("codec.") and hasattr(each, "weight")))
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
         """Save a folder that `AutoModelForCausalLM`, `AutoProcessor` and `pipeline` load."""
@@ -163,3 +154,18 @@ class LaceTTSPreTrainedModel(InstalledCode, PushesCard):
         self.config.codec_config.update({"token_fingerprints": self.codec.fingerprints(), "fingerprints": None})
         super().save_pretrained(save_directory, *args, **kwargs)
         share_weights_like_config(save_directory)
+
+
+def _keep_on_main_device(parts: nn.ModuleDict, device_map: dict[str, str | int]) -> None:
+    """Fetch these children of a dispatched model, which use their weights where its hooks cannot see. Amend the map."""
+    from accelerate.hooks import remove_hook_from_module
+    from accelerate.utils.modeling import get_state_dict_offloaded_model
+
+    device = next((place for place in device_map.values() if place not in ("cpu", "disk")), "cpu")
+    weights = get_state_dict_offloaded_model(parts)
+    remove_hook_from_module(parts, recurse=True)
+    parts.load_state_dict(weights, assign=True)
+    parts.to(device)
+    for name in [name for name in device_map if name.partition(".")[0] in parts]:
+        del device_map[name]
+    device_map.update(dict.fromkeys(parts, device))

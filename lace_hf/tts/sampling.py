@@ -1,4 +1,4 @@
-"""The settings of generation, and sampling one step's codes and duration. Nothing here waits for the device."""
+"""The settings of sampling, and sampling one step's codes and duration. Nothing here waits for the device."""
 
 import copy
 from collections.abc import Mapping
@@ -6,12 +6,23 @@ from dataclasses import asdict, dataclass, fields
 from typing import Any, NamedTuple
 
 import torch
-from transformers import CompileConfig, GenerationConfig
+from transformers import GenerationConfig
 
 from ..utils import check_names
 
-NUMBERS = ("temperature", "top_p", "guidance_scale", "stay_quantile", "repetition_share")
+GRAPH_INPUTS = ("temperature", "top_p", "guidance_scale", "stay_quantile", "repetition_share")
 """The fields of `Sampling` that a graph takes as inputs. The others choose between branches, so they are traced in."""
+
+PAPER_SAMPLING = {
+    "temperature": 1.0,
+    "top_p": 0.8,
+    "guidance_scale": 1.0,
+    "limit_holds": False,
+    "protect_end": False,
+    "protect_timing": False,
+    "steady_timing": False,
+    "repetition_window": 0,
+}
 
 
 @dataclass(frozen=True)
@@ -61,7 +72,7 @@ class Sampling:
             raise ValueError(f"top_p must be above 0 and at most 1, not {self.top_p}.")
         if not 0 < self.stay_quantile < 1:
             raise ValueError(f"stay_quantile must be above 0 and below 1, not {self.stay_quantile}.")
-        if min(self.top_k, self.repetition_window, self.max_seconds_per_phoneme, self.max_new_tokens - 1) < 0:
+        if min(self.top_k, self.repetition_window, self.max_seconds_per_phoneme) < 0 or self.max_new_tokens < 1:
             raise ValueError("top_k, repetition_window and the limits on length must not be negative or leave no room.")
 
     @property
@@ -75,26 +86,26 @@ class Sampling:
         return self.guidance_scale != 1
 
     def with_inputs(self, tensors: Mapping[str, torch.Tensor]) -> "Sampling":
-        """For a graph of the step: a copy whose `NUMBERS` are these `(1,)` tensors."""
+        """For a graph of the step: a copy whose `GRAPH_INPUTS` are these `(1,)` tensors."""
         traced = copy.copy(self)
-        vars(traced).update({name: tensors[name] for name in NUMBERS})
+        vars(traced).update({name: tensors[name] for name in GRAPH_INPUTS})
         return traced
 
 
-PAPER_SAMPLING = {
-    "temperature": 1.0,
-    "top_p": 0.8,
-    "guidance_scale": 1.0,
-    "limit_holds": False,
-    "protect_end": False,
-    "protect_timing": False,
-    "steady_timing": False,
-    "repetition_window": 0,
-}
+SAMPLING_FIELDS = [field.name for field in fields(Sampling)]
+
+
+def generation_config_for(**settings: Any) -> GenerationConfig:
+    """A generation config with the defaults of `Sampling`, under `settings`."""
+    check_names(settings, SAMPLING_FIELDS, "generation setting")
+    sampling = asdict(Sampling(**settings))
+    # transformers refuses to save settings that greedy decoding does not read.
+    unread = () if sampling["do_sample"] else ("temperature", "top_p", "top_k")
+    return GenerationConfig(**{name: value for name, value in sampling.items() if name not in unread})
 
 
 class Noise(NamedTuple):
-    """The uniform random numbers of one step. They are drawn outside it, so that it is pure. Unused ones are None.
+    """The uniform random numbers of one step. They are made outside it, so that it is pure. Unused ones are None.
 
     Attributes:
         duration, self_loop, move: `(batch,)`, for the timing.
@@ -110,26 +121,28 @@ class Noise(NamedTuple):
     self_loop: Any = None
     move: Any = None
 
-    @classmethod
-    def draw(
-        cls, sampling: Sampling, like: torch.Tensor, tracks: bool, is_first: bool, generator: torch.Generator | None
-    ) -> "Noise":
-        """What these settings use, for a `(batch, layers)` tensor's shape and device. Seeds depend on this order."""
 
-        def uniform(is_used: object, dimensions: int) -> torch.Tensor | None:
-            if not (sampling.do_sample and is_used):
-                return None
-            return torch.rand(like.shape[:dimensions], device=like.device, generator=generator)
+def sample_noise(
+    sampling: Sampling, like: torch.Tensor, tracks_phonemes: bool, is_first: bool, generator: torch.Generator | None
+) -> Noise:
+    """What these settings use, for a `(batch, layers)` tensor's shape and device. Seeds depend on this order."""
+    if not sampling.do_sample:
+        return Noise()
 
-        return cls(
-            duration=uniform(sampling.samples_timing, 1),
-            repeat=uniform(sampling.protect_timing and not is_first, 2),
-            code=uniform(True, 2),
-            retry=uniform(sampling.repetition_window, 2),
-            end=uniform(sampling.protect_end, 2),
-            self_loop=uniform(sampling.samples_timing and tracks, 1),
-            move=uniform(sampling.samples_timing and tracks, 1),
-        )
+    def uniform(*shape: int) -> torch.Tensor:
+        return torch.rand(shape, device=like.device, generator=generator)
+
+    batch, layers = like.shape
+    samples_transitions = sampling.samples_timing and tracks_phonemes
+    return Noise(
+        duration=uniform(batch) if sampling.samples_timing else None,
+        repeat=uniform(batch, layers) if sampling.protect_timing and not is_first else None,
+        code=uniform(batch, layers),
+        retry=uniform(batch, layers) if sampling.repetition_window else None,
+        end=uniform(batch, layers) if sampling.protect_end else None,
+        self_loop=uniform(batch) if samples_transitions else None,
+        move=uniform(batch) if samples_transitions else None,
+    )
 
 
 def sample(logits: torch.Tensor, sampling: Sampling, uniform: torch.Tensor) -> torch.Tensor:
@@ -160,24 +173,19 @@ def sample_codes(logits: torch.Tensor, recent: torch.Tensor, sampling: Sampling,
     """
     if not sampling.do_sample:
         return logits.argmax(-1)
+    if noise.repeat is None:
+        return _sample_constrained(logits, recent, sampling, noise)
+
+    # `protect_timing`: first whether to repeat the last code, at its own probability, and then which other to take.
     end = logits.shape[-1] - 1
-    if noise.repeat is not None:
-        # A layer that has not started has nothing to repeat. Like one that has ended, it points at the end token.
-        previous, has_code = recent[..., -1:].clamp(max=end), recent[..., -1] < end
-        repeats = has_code & (noise.repeat < logits.softmax(-1).gather(-1, previous)[..., 0])
-        others = logits.scatter(-1, previous, logits.gather(-1, previous).masked_fill(has_code[..., None], -torch.inf))
-        return torch.where(
-            repeats, recent[..., -1], sample_codes(others, recent, sampling, noise._replace(repeat=None))
-        )
-    choices = logits[..., :end] if sampling.protect_end else logits
-    codes = sample(choices, sampling, noise.code)
-    if sampling.repetition_window:
-        count = (recent[..., -sampling.repetition_window :] == codes[..., None]).sum(-1)
-        is_stuck = count > sampling.repetition_share * sampling.repetition_window
-        codes = torch.where(is_stuck, _categorical((choices / sampling.temperature).softmax(-1), noise.retry), codes)
-    if sampling.protect_end:
-        codes = codes.masked_fill(noise.end < (logits / sampling.temperature).softmax(-1)[..., end], end)
-    return codes
+    last = recent[..., -1]
+    has_code = last < end
+    # A layer that has not started has nothing to repeat. Like one that has ended, it points at the end token.
+    index = last.clamp(max=end)[..., None]
+    repeats = has_code & (noise.repeat < logits.softmax(-1).gather(-1, index)[..., 0])
+    ruled_out = logits.gather(-1, index).masked_fill(has_code[..., None], -torch.inf)
+    others = _sample_constrained(logits.scatter(-1, index, ruled_out), recent, sampling, noise)
+    return torch.where(repeats, last, others)
 
 
 def sample_transitions(logits: torch.Tensor, survival: torch.Tensor, sampling: Sampling, noise: Noise) -> torch.Tensor:
@@ -187,9 +195,29 @@ def sample_transitions(logits: torch.Tensor, survival: torch.Tensor, sampling: S
     likelier than not, so where timing is not sampled, a state ends at a quantile of its whole length.
     """
     self_loop = logits.softmax(-1)[..., 0]
-    if not sampling.samples_timing:
-        return (1 + logits[..., 1:].argmax(-1)) * (survival * self_loop <= 1 - sampling.stay_quantile)
-    return (1 + sample(logits[..., 1:], sampling, noise.move)).masked_fill(noise.self_loop < self_loop, 0)
+    if sampling.samples_timing:
+        moves = 1 + sample(logits[..., 1:], sampling, noise.move)
+        stays = noise.self_loop < self_loop
+    else:
+        moves = 1 + logits[..., 1:].argmax(-1)
+        stays = survival * self_loop > 1 - sampling.stay_quantile
+    return moves.masked_fill(stays, 0)
+
+
+def _sample_constrained(logits: torch.Tensor, recent: torch.Tensor, sampling: Sampling, noise: Noise) -> torch.Tensor:
+    """Nucleus sampling of codes, with repetition-aware sampling and `protect_end`."""
+    end = logits.shape[-1] - 1
+    choices = logits[..., :end] if sampling.protect_end else logits
+    codes = sample(choices, sampling, noise.code)
+    if sampling.repetition_window:
+        count = (recent[..., -sampling.repetition_window :] == codes[..., None]).sum(-1)
+        is_stuck = count > sampling.repetition_share * sampling.repetition_window
+        retried = _categorical((choices / sampling.temperature).softmax(-1), noise.retry)
+        codes = torch.where(is_stuck, retried, codes)
+    if noise.end is not None:
+        end_probability = (logits / sampling.temperature).softmax(-1)[..., end]
+        codes = codes.masked_fill(noise.end < end_probability, end)
+    return codes
 
 
 def _nucleus(probabilities: torch.Tensor, top_p: float) -> torch.Tensor:
@@ -210,73 +238,3 @@ def _categorical(weights: torch.Tensor, uniform: torch.Tensor) -> torch.Tensor:
 def _count(flags: torch.Tensor) -> torch.Tensor:
     # ONNX Runtime adds floats many times as fast as integers.
     return flags.float().sum(-1).long()
-
-
-_SAMPLING = [field.name for field in fields(Sampling)]
-_OF_THE_CALL = ["num_return_sequences", "max_length", "cache_implementation", "compile_config"]
-_OF_THE_CALL += ["output_scores", "output_logits"]
-# `pipeline` passes the first two to any model. The output here is always a mapping, and padding has no id.
-_WITHOUT_EFFECT = ("return_dict_in_generate", "pad_token_id", "use_cache")
-_OF_FORWARD = ("output_attentions", "output_hidden_states")
-# These would change the result in transformers' own loop, unless they have this value. To ignore them would mislead.
-_UNSUPPORTED = {
-    **dict.fromkeys(["num_beams", "repetition_penalty", "typical_p"], 1),
-    **dict.fromkeys(["min_length", "min_new_tokens", "no_repeat_ngram_size", "epsilon_cutoff", "eta_cutoff"], 0),
-    **dict.fromkeys(["min_p", "max_time", "suppress_tokens", "bad_words_ids", "sequence_bias", "stop_strings"]),
-}
-
-
-@dataclass(frozen=True)
-class Settings:
-    """How speech is sampled, and the fields of transformers' `GenerationConfig` that shape the call."""
-
-    sampling: Sampling
-    num_return_sequences: int = 1
-    max_length: int | None = None
-    output_scores: bool = False
-    output_logits: bool = False
-    cache_implementation: str = "dynamic"
-    compile_config: CompileConfig | None = None
-
-    def __post_init__(self) -> None:
-        check_names([self.cache_implementation], ["dynamic", "static"], "cache_implementation")
-        if self.num_return_sequences < 1 or (self.num_return_sequences > 1 and not self.sampling.do_sample):
-            raise ValueError("num_return_sequences must be at least 1, and more than 1 needs do_sample=True.")
-
-    def max_segments(self, symbols: int) -> int:
-        """The limit that `max_length` or `max_new_tokens` sets, for `input_ids` of this length."""
-        if self.max_length is None:
-            return self.sampling.max_new_tokens
-        if self.max_length <= symbols:
-            raise ValueError(
-                f"max_length={self.max_length} leaves no room after the text's {symbols} symbols. "
-                "Raise it, or set max_new_tokens."
-            )
-        return self.max_length - symbols
-
-
-def resolve(saved: GenerationConfig, passed: GenerationConfig | None, keywords: dict[str, Any]) -> Settings:
-    """Merge the three. A value of None sets nothing."""
-    given = {name: value for name, value in keywords.items() if name not in _WITHOUT_EFFECT}
-    layers = [vars(saved), vars(passed) if passed else {}, given]
-    merged: dict[str, Any] = {}
-    for layer in layers:
-        chosen = {name: value for name, value in layer.items() if value is not None}
-        # As in transformers, `max_new_tokens` wins where both limits are set together.
-        merged |= chosen | ({"max_length": None} if "max_new_tokens" in chosen else {})
-    if refused := [name for name, neutral in _UNSUPPORTED.items() if merged.get(name, neutral) != neutral]:
-        raise ValueError(f"This model has no {refused[0]}. A logits_processor or stopping_criteria may do the same.")
-    if refused := list(filter(merged.get, _OF_FORWARD)):
-        raise ValueError(f"generate has no {refused[0]}. Pass its tokens to the model with {refused[0]}=True.")
-    check_names(given, [*_SAMPLING, *_OF_THE_CALL, *_UNSUPPORTED, *_OF_FORWARD], "generation setting")
-    sampling = Sampling(**{name: merged[name] for name in _SAMPLING if name in merged})
-    return Settings(sampling, **{name: merged[name] for name in _OF_THE_CALL if name in merged})
-
-
-def generation_config_for(**settings: Any) -> GenerationConfig:
-    """A generation config with the defaults of `Sampling`, under `settings`."""
-    check_names(settings, _SAMPLING, "generation setting")
-    sampling = asdict(Sampling(**settings))
-    # transformers refuses to save settings that greedy decoding does not read.
-    unread = () if sampling["do_sample"] else ("temperature", "top_p", "top_k")
-    return GenerationConfig(**{name: value for name, value in sampling.items() if name not in unread})

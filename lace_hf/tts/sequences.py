@@ -29,8 +29,8 @@ class Prompt(NamedTuple):
     phoneme_states: torch.Tensor | None = None
 
 
-class Steps(NamedTuple):
-    """The decoder's inputs after the prompt. Each step is given what the step before it predicted.
+class SpeechInputs(NamedTuple):
+    """The speech as the decoder reads it, after the prompt. Each step is given what the step before it predicted.
 
     Attributes:
         codes: `(batch, layers, steps)` in the delay pattern. They may start some steps before the others.
@@ -57,41 +57,6 @@ class Decoded(NamedTuple):
     logits: Logits
     hidden_states: tuple[torch.Tensor, ...] | None
     attentions: tuple[torch.Tensor, ...] | None
-
-
-def positions_of(mask: torch.Tensor) -> torch.Tensor:
-    """The position of each input in a `(batch, inputs)` mask, not counting padding."""
-    return (mask.cumsum(-1) - 1).clamp(min=0)
-
-
-def stable_order(is_last: torch.Tensor) -> torch.Tensor:
-    """The `(batch, inputs)` indices that put the inputs with a 1 after those with a 0. ONNX has no stable sort."""
-    count = is_last.shape[1]
-    return (count * is_last + torch.arange(count, device=is_last.device)).sort().indices
-
-
-def take_rows(embeddings: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
-    """Each item's `(batch, count)` rows of `(batch, inputs, hidden)` embeddings."""
-    return embeddings[torch.arange(embeddings.shape[0], device=embeddings.device)[:, None], rows]
-
-
-def apply_delay(codes: torch.Tensor, lengths: torch.Tensor, before: int, after: int) -> torch.Tensor:
-    """`(batch, layers, segments)` to `(batch, layers, segments + layers)` steps.
-
-    Each layer holds `before` until it starts, and `after` once its item's `(batch,)` `lengths` run out.
-    """
-    _, num_layers, num_segments = codes.shape
-    steps, layers = torch.arange(num_segments + num_layers), torch.arange(num_layers)
-    segments = (steps - layers[:, None]).to(codes.device).expand(len(codes), -1, -1)
-    delayed = codes.gather(-1, segments.clamp(0, num_segments - 1))
-    return delayed.masked_fill(segments < 0, before).masked_fill(segments >= lengths[:, None, None], after)
-
-
-def undo_delay(delayed: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
-    """The inverse of `apply_delay`: `(batch, layers, segments)` up to the longest item, with zeros as padding."""
-    segments = torch.arange(int(lengths.max()), device=delayed.device)
-    steps = segments + torch.arange(delayed.shape[1], device=delayed.device)[:, None]
-    return delayed.gather(-1, steps.expand(len(delayed), -1, -1)).masked_fill(segments >= lengths[:, None, None], 0)
 
 
 @dataclass
@@ -150,3 +115,39 @@ class LaceSpeechOutput(ModelOutput):
     stop_reasons: list[str] | None = None
     scores: tuple[torch.Tensor, ...] | None = None
     logits: tuple[torch.Tensor, ...] | None = None
+
+
+def positions_of(mask: torch.Tensor) -> torch.Tensor:
+    """The position of each input in a `(batch, inputs)` mask, not counting padding."""
+    return (mask.cumsum(-1) - 1).clamp(min=0)
+
+
+def stable_order(is_last: torch.Tensor) -> torch.Tensor:
+    """The `(batch, inputs)` indices that put the inputs with a 1 after those with a 0. ONNX has no stable sort."""
+    count = is_last.shape[1]
+    return (count * is_last + torch.arange(count, device=is_last.device)).sort().indices
+
+
+def take_rows(embeddings: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    """Each item's `(batch, count)` rows of `(batch, inputs, hidden)` embeddings."""
+    return embeddings[torch.arange(embeddings.shape[0], device=embeddings.device)[:, None], rows]
+
+
+def apply_delay(codes: torch.Tensor, lengths: torch.Tensor, before: int, after: int) -> torch.Tensor:
+    """`(batch, layers, segments)` to `(batch, layers, segments + layers)` steps.
+
+    Each layer holds `before` until it starts, and `after` once its item's `(batch,)` `lengths` run out.
+    """
+    _, num_layers, num_segments = codes.shape
+    steps = torch.arange(num_segments + num_layers)
+    layers = torch.arange(num_layers)
+    segments = (steps - layers[:, None]).to(codes.device).expand(len(codes), -1, -1)
+    delayed = codes.gather(-1, segments.clamp(0, num_segments - 1))
+    return delayed.masked_fill(segments < 0, before).masked_fill(segments >= lengths[:, None, None], after)
+
+
+def undo_delay(delayed: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
+    """The inverse of `apply_delay`: `(batch, layers, segments)` up to the longest item, with zeros as padding."""
+    segments = torch.arange(int(lengths.max()), device=delayed.device)
+    steps = segments + torch.arange(delayed.shape[1], device=delayed.device)[:, None]
+    return delayed.gather(-1, steps.expand(len(delayed), -1, -1)).masked_fill(segments >= lengths[:, None, None], 0)

@@ -1,21 +1,21 @@
-"""One step of generation: the model, guidance, sampling and the next state. It runs eager or compiled."""
+"""One step of generation: the model, guidance, sampling and the next state.
 
-import math
+`take_step` is a pure function that reads nothing from the device. Its shapes are fixed but for those of a dynamic
+cache, which is also all that it changes in place. Eager torch, `torch.compile` and the ONNX export all run it.
+"""
+
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch.nn import functional as F
-from transformers import Cache, DynamicCache, DynamicLayer, StaticCache, StaticLayer
+from transformers import Cache
 
-from .heads import for_few_rows
-from .sampling import NUMBERS, Noise, Sampling, Settings, sample_codes, sample_durations, sample_transitions
-from .sequences import Logits, Prompt, Steps, positions_of
+from .sampling import Noise, Sampling, sample_codes, sample_durations, sample_transitions
+from .sequences import Logits, Prompt, SpeechInputs
 
-# One step of generation: the model, guidance, sampling and the next state.
-#
-# It is one pure function that reads nothing from the device. Its shapes are fixed but for those of a dynamic cache,
-# which is also all that it changes in place. Eager torch, `torch.compile` and the ONNX export all run `take_step`.
+ScoreProcessor = Callable[[torch.Tensor], torch.Tensor]
+"""Changes a step's `(batch, layers, size + 1)` scores before they are sampled."""
 
 UNKNOWN_LENGTH = 2**31
 # For each frame that a code repeats past `max_duration`. Two real segments in a row can have one code, so it is finite.
@@ -35,7 +35,7 @@ class Limits(NamedTuple):
     num_states: torch.Tensor
 
 
-class State(NamedTuple):
+class StepState(NamedTuple):
     """All that a step needs of those before it, beside the decoder's cache. The default shape is `(batch,)`.
 
     Attributes:
@@ -62,7 +62,7 @@ class State(NamedTuple):
     survival: torch.Tensor
 
     @classmethod
-    def first(cls, batch: int, layers: int, end_token: int, sampling: Sampling, device: torch.device) -> "State":
+    def first(cls, batch: int, layers: int, end_token: int, sampling: Sampling, device: torch.device) -> "StepState":
         """Before the first step."""
 
         def full(value: float, *shape: int) -> torch.Tensor:
@@ -82,10 +82,10 @@ class State(NamedTuple):
         )
 
 
-class Stepped(NamedTuple):
+class StepOutput(NamedTuple):
     """The next state, and the `(batch, layers, size + 1)` logits of the codes, before and after guidance."""
 
-    state: State
+    state: StepState
     logits: torch.Tensor
     scores: torch.Tensor
 
@@ -95,13 +95,13 @@ def take_step(
     sampling: Sampling,
     prompt: Prompt,
     limits: Limits,
-    state: State,
+    state: StepState,
     noise: Noise,
     mask: torch.Tensor | None,
     positions: torch.Tensor,
     cache: Cache | None,
-    process: Callable[[torch.Tensor], torch.Tensor] | None = None,
-) -> Stepped:
+    process: ScoreProcessor | None = None,
+) -> StepOutput:
     """Sample one code for each layer, and a duration.
 
     Args:
@@ -109,195 +109,123 @@ def take_step(
         prompt: Its `embeddings` are those that are not yet in the cache, so only the first step has any. For guidance,
             its rows are the items, and then the same items with blank texts.
         mask, positions, cache: As for `predict_steps`.
-        process: Changes the scores before they are sampled.
+        process: The caller's logits processors.
     """
     batch = state.codes.shape[0]
     is_guided = prompt.embeddings.shape[0] > batch
+    speech = _speech_inputs(model, prompt, state, is_guided)
+    logits: Logits = model.predict_steps(prompt, speech, mask, positions, cache).logits
+
+    code_logits = logits.codes[:, -1].float()
+    scores = code_logits
+    if is_guided:
+        with_text, blank = code_logits.log_softmax(-1).chunk(2)
+        scores = blank + sampling.guidance_scale * (with_text - blank)
+    if process is not None:
+        scores = process(scores)
+
+    duration_logits = logits.durations[:batch, -1].float()
+    duration = sample_durations(duration_logits, sampling, noise)
+    # Each layer now begins the segment that the layer above it began in the last step.
+    durations = torch.cat([duration[:, None], state.durations[:, :-1]], 1)
+
+    tracks_phonemes = logits.transitions is not None
+    layers = torch.arange(scores.shape[1], device=scores.device)
+    allowed = _restrict_end_token(scores, state, layers, tracks_phonemes)
+    if sampling.limit_holds:
+        allowed = _penalize_long_repeats(allowed, state, durations, layers, max_duration=duration_logits.shape[-1])
+    if tracks_phonemes:
+        # Such a model has no use for the end token, so the step need not sample it.
+        noise = noise._replace(end=None)
+    codes = sample_codes(allowed, state.codes, sampling, noise)
+
+    wants_to_end = state.phoneme >= limits.num_states if tracks_phonemes else codes[:, 0] == model.end_token
+    state = _next_state(state, codes, durations, wants_to_end, limits, layers, model.end_token)
+    if logits.transitions is not None:
+        state = _next_phoneme(state, logits.transitions[:batch, -1].float(), duration, sampling, noise)
+    return StepOutput(state, code_logits[:batch], scores)
+
+
+def _speech_inputs(model: Any, prompt: Prompt, state: StepState, is_guided: bool) -> SpeechInputs:
+    """What the last step sampled, as the decoder's next input. Guidance gives it to the rows of blank texts too."""
 
     def rows(tensor: torch.Tensor) -> torch.Tensor:
         return torch.cat([tensor, tensor]) if is_guided else tensor
 
     conditioning = None
-    if model.tracker is not None:
-        place = rows(state.phoneme)[:, None], rows(state.phoneme_frames)[:, None]
-        conditioning = model.tracker.condition(prompt.phoneme_states, *place)
-    steps = Steps(rows(state.codes[..., -model.codes.context_steps :]), rows(state.durations[:, :1]), conditioning)
-    logits: Logits = model.predict_steps(prompt, steps, mask, positions, cache).logits
-
-    scores = codes = logits.codes[:, -1].float()
-    if is_guided:
-        own, blank = codes.log_softmax(-1).chunk(2)
-        scores = blank + sampling.guidance_scale * (own - blank)
-    scores = scores if process is None else process(scores)
-    transitions = None if logits.transitions is None else logits.transitions[:batch, -1].float()
-    state = _advanced(state, scores, logits.durations[:batch, -1].float(), transitions, sampling, limits, noise)
-    return Stepped(state, codes[:batch], scores)
+    if prompt.phoneme_states is not None:
+        phoneme = rows(state.phoneme)[:, None]
+        frames = rows(state.phoneme_frames)[:, None]
+        conditioning = model.tracker.condition(prompt.phoneme_states, phoneme, frames)
+    codes = state.codes[..., -model.codes.context_steps :]
+    return SpeechInputs(rows(codes), rows(state.durations[:, :1]), conditioning)
 
 
-def _advanced(
-    state: State,
-    scores: torch.Tensor,
-    duration_logits: torch.Tensor,
-    transition_logits: torch.Tensor | None,
-    sampling: Sampling,
+def _restrict_end_token(
+    scores: torch.Tensor, state: StepState, layers: torch.Tensor, tracks_phonemes: bool
+) -> torch.Tensor:
+    """Only the first layer ends the speech, and only after a segment. In a tracking model the transitions do."""
+    if tracks_phonemes:
+        return F.pad(scores[..., :-1], (0, 1), value=-torch.inf)
+    must_go_on = (layers > 0) | (state.step == 0)
+    end_scores = scores[..., -1:].masked_fill(must_go_on[:, None], -torch.inf)
+    return torch.cat([scores[..., :-1], end_scores], -1)
+
+
+def _penalize_long_repeats(
+    scores: torch.Tensor, state: StepState, durations: torch.Tensor, layers: torch.Tensor, max_duration: int
+) -> torch.Tensor:
+    """`limit_holds`: in all layers but the first, the last code loses score for each frame past `max_duration`."""
+    excess = (state.run_frames + durations - max_duration).clamp(min=0) * layers.sign()
+    last = state.codes[..., -1:].clamp(max=scores.shape[-1] - 1)
+    return scores.scatter_add(-1, last, -_REPEAT_PENALTY * excess[..., None].float())
+
+
+def _next_state(
+    state: StepState,
+    codes: torch.Tensor,
+    durations: torch.Tensor,
+    wants_to_end: torch.Tensor,
     limits: Limits,
-    noise: Noise,
-) -> State:
-    """Sample, and keep the result valid.
+    layers: torch.Tensor,
+    end_token: int,
+) -> StepState:
+    """Add the `(batch, layers)` codes and durations that were just sampled.
 
     An item's length is unknown until its first layer ends. The deeper layers then run on until each has as many
     segments, so the delayed tail is never cut.
     """
-    step, end, max_duration = state.step, scores.shape[-1] - 1, duration_logits.shape[-1]
-    layers, previous = torch.arange(scores.shape[1], device=scores.device), state.codes[..., -1]
-    duration = sample_durations(duration_logits, sampling, noise)
-    durations = torch.cat([duration[:, None], state.durations[:, :-1]], 1)
+    is_at_limit = (state.frames >= limits.max_frames) | (state.step >= limits.max_segments)
+    ends = (state.lengths == UNKNOWN_LENGTH) & (is_at_limit | wants_to_end)
+    lengths = torch.where(ends, state.step, state.lengths)
 
-    # Only the first layer ends the speech, and only after a segment. In a tracking model the transitions do.
-    if transition_logits is None:
-        ending = scores[..., end:].masked_fill(((layers > 0) | (step == 0))[:, None], -torch.inf)
-        scores = torch.cat([scores[..., :end], ending], -1)
-    else:
-        scores = F.pad(scores[..., :end], (0, 1), value=-torch.inf)
-    if sampling.limit_holds:
-        excess = (state.run_frames + durations - max_duration).clamp(min=0) * layers.sign()
-        scores = scores.scatter_add(
-            -1, previous.clamp(max=end)[..., None], -_REPEAT_PENALTY * excess[..., None].float()
-        )
-    codes = sample_codes(scores, state.codes, sampling, noise)
-
-    chose_end = codes[:, 0] == end if transition_logits is None else state.phoneme >= limits.num_states
-    is_at_limit = (state.frames >= limits.max_frames) | (step >= limits.max_segments)
-    ends = (state.lengths == UNKNOWN_LENGTH) & (is_at_limit | chose_end)
-    lengths, segments = torch.where(ends, step, state.lengths), step - layers
-    is_early, is_over = segments < 0, segments >= lengths[:, None]
-    durations, has_ended = durations.masked_fill(is_over, 0), is_over[:, 0]
-    newest = codes.masked_fill(is_early, end + 1).masked_fill(is_over, end)
-    state = state._replace(
-        step=step + 1,
+    segments = state.step - layers
+    is_over = segments >= lengths[:, None]
+    durations = durations.masked_fill(is_over, 0)
+    newest = codes.masked_fill(segments < 0, end_token + 1).masked_fill(is_over, end_token)
+    return state._replace(
+        step=state.step + 1,
         codes=torch.cat([state.codes[..., 1:], newest[..., None]], -1),
         durations=durations,
-        run_frames=state.run_frames.masked_fill(codes != previous, 0) + durations,
+        run_frames=state.run_frames.masked_fill(codes != state.codes[..., -1], 0) + durations,
         frames=state.frames + durations[:, 0],
         lengths=lengths,
-        was_cut_off=state.was_cut_off | (ends & ~chose_end),
+        was_cut_off=state.was_cut_off | (ends & ~wants_to_end),
     )
-    if transition_logits is None:
-        return state
 
-    given_duration = (duration - 1)[:, None, None].expand(-1, 1, transition_logits.shape[-1])
-    transition_logits = transition_logits.gather(1, given_duration)[:, 0]
-    transitions = sample_transitions(transition_logits, state.survival, sampling, noise).masked_fill(has_ended, 0)
+
+def _next_phoneme(
+    state: StepState, logits: torch.Tensor, duration: torch.Tensor, sampling: Sampling, noise: Noise
+) -> StepState:
+    """Sample the HMM's transition from `(batch, max_duration, choices)` logits, given the `(batch,)` duration."""
+    index = (duration - 1)[:, None, None].expand(-1, 1, logits.shape[-1])
+    logits = logits.gather(1, index)[:, 0]
+    frames = state.durations[:, 0]
+    has_ended = frames == 0
+    transitions = sample_transitions(logits, state.survival, sampling, noise).masked_fill(has_ended, 0)
     moves = transitions > 0
     return state._replace(
         phoneme=state.phoneme + transitions,
-        phoneme_frames=(state.phoneme_frames + durations[:, 0]).masked_fill(moves, 0),
-        survival=(state.survival * transition_logits.softmax(-1)[:, 0]).masked_fill(moves, 1),
+        phoneme_frames=(state.phoneme_frames + frames).masked_fill(moves, 0),
+        survival=(state.survival * logits.softmax(-1)[:, 0]).masked_fill(moves, 1),
     )
-
-
-# Each size of a static cache is compiled anew, and each step attends to all of it. So it starts at this size, which
-# holds most sentences, and doubles when it is full.
-_LEAST_CAPACITY = 256
-_LEAST_ROOM = 32
-
-
-class TorchStepper:
-    """Takes the steps of one batch. The first reads the prompt too, and only the later ones are compiled."""
-
-    def __init__(self, model: Any, settings: Settings, prompt: Prompt, limits: Limits) -> None:
-        self.sampling, self.prompt, self.limits = settings.sampling, prompt, limits
-        self.config, self.length = model.decoder.config, prompt.mask.shape[1]
-        self.is_plain = self.config.model_type == "gpt_neox" and self.config._attn_implementation in ("sdpa", "eager")
-        has_twin = self.is_plain and model.device.type == "cpu" and model.dtype == torch.float32
-        self.model = for_few_rows(model, len(prompt.mask)) if has_twin else model
-        self.compiled: Any = None
-        if settings.compile_config is not None:
-            self.compiled = torch.compile(take_step, **settings.compile_config.to_dict())
-            numbers = {
-                name: torch.tensor([float(getattr(self.sampling, name))], device=model.device) for name in NUMBERS
-            }
-            self.sampling = self.sampling.with_inputs(numbers)
-        self.is_static = settings.cache_implementation == "static" or self.compiled is not None
-        most = self.length + 1 + int(torch.minimum(limits.max_frames, limits.max_segments).max()) + model.num_layers
-        self.mask = F.pad(prompt.mask, (0, _capacity(most) - self.length), value=1)
-        self.positions = positions_of(self.mask[:, : self.length + 1])
-        self.cache: Cache = DynamicCache(config=self.config)
-        self.cache.layers = [_RoomyLayer() if type(each) is DynamicLayer else each for each in self.cache.layers]
-        if self.is_static:
-            can_grow = all(type(layer) is StaticLayer for layer in StaticCache(self.config, most).layers)
-            self.capacity = _capacity(self.length + 1 if can_grow else most)
-            self.cache = StaticCache(self.config, self.capacity)
-
-    # A small model's time is mostly that of calling torch, which inference mode cuts by a tenth. Its tensors refuse
-    # gradients and changes in place, so none of them goes to the user.
-    @torch.inference_mode()
-    def __call__(
-        self, state: State, generator: torch.Generator | None, process: Callable[[torch.Tensor], torch.Tensor] | None
-    ) -> Stepped:
-        """The next step."""
-        is_first = self.prompt.embeddings.shape[1] > 0
-        noise = Noise.draw(self.sampling, state.durations, self.prompt.phoneme_states is not None, is_first, generator)
-        self.length += 1
-        if self.is_static and self.length > self.capacity:
-            self._grow()
-        inputs = (self.model, self.sampling, self.prompt, self.limits)
-        mask = self.mask[..., : self.capacity if self.is_static else self.length]
-        if self.compiled is None or is_first or process is not None:
-            stepped = take_step(*inputs, state, noise, mask, self.positions, self.cache, process)
-        else:
-            # A stopping criterion replaces the lengths outside inference mode, and that would compile the step again.
-            state = state._replace(lengths=state.lengths.clone())
-            stepped = self.compiled(*inputs, state, noise, _compact(mask), self.positions, self.cache)
-            if not state.step.is_cpu:
-                # A CUDA graph's next run overwrites its outputs.
-                stepped = stepped._replace(state=State._make(map(torch.clone, stepped.state)))
-        self.positions = self.positions[:, -1:] + 1
-        if is_first:
-            self._leave_prompt()
-        return stepped
-
-    def _leave_prompt(self) -> None:
-        """The prompt is in the cache now. For a compiled step, its shapes do not depend on the text."""
-        embeddings, mask, codewords, states = self.prompt
-        if states is not None and self.compiled is not None:
-            places = torch.arange(self.model.config.max_phonemes + 3, device=states.device)
-            states = states[:, places.clamp(max=states.shape[1] - 1)]
-        self.prompt = Prompt(_compact(embeddings[:, :0]), _compact(mask[:, :0]), codewords, states)
-        # With a dynamic cache, transformers reads a 2-D mask from the device. Other decoders may add a window to it.
-        if self.is_plain and not self.is_static:
-            self.mask = (1 - self.mask[:, None, None]).to(embeddings.dtype) * torch.finfo(embeddings.dtype).min
-
-    def _grow(self) -> None:
-        self.capacity *= 2
-        layers: Any = self.cache.layers
-        self.cache = StaticCache(self.config, self.capacity)
-        for index, layer in enumerate(layers):
-            if layer.is_initialized:
-                self.cache.update(layer.keys, layer.values, index)
-
-
-class _RoomyLayer(DynamicLayer):
-    """A dynamic cache that keeps room to grow. transformers' copies all of itself in each step."""
-
-    rooms: tuple[torch.Tensor, ...] = ()
-
-    def update(self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        start = self.get_seq_length()
-        end = start + key_states.shape[-2]
-        if not self.rooms or end > self.rooms[0].shape[-2]:
-            whole = super().update(key_states, value_states, *args, **kwargs)
-            self.rooms = tuple(F.pad(each, (0, 0, 0, end // 2 + _LEAST_ROOM)) for each in whole)
-        else:
-            self.rooms[0][..., start:end, :], self.rooms[1][..., start:end, :] = key_states, value_states
-        self.keys, self.values = (room[..., :end, :] for room in self.rooms)
-        return self.keys, self.values
-
-
-def _capacity(positions: int) -> int:
-    return _LEAST_CAPACITY * 2 ** max(math.ceil(math.log2(positions / _LEAST_CAPACITY)), 0)
-
-
-def _compact(view: torch.Tensor) -> torch.Tensor:
-    # A slice has the strides of the whole, and each new stride would compile the step again.
-    return view.clone(memory_format=torch.contiguous_format)

@@ -1,7 +1,8 @@
-"""Text of any length to speech in one voice."""
+"""`speak`: written text to audio, sentence by sentence. generation_lace_tts.py shows the way down to one step."""
 
 import os
 from collections.abc import Iterable, Iterator
+from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,11 +12,13 @@ from tqdm.auto import tqdm
 from ..audio.samples import Samples
 from ..codec.modeling_lace_codec import LaceCodecModel
 from ..codec.tokens import LaceTokens
-from .loop import Call, Narration, overall_reason
+from .loop import History, overall_reason, run_to_end
 from .modeling_lace_tts import LaceTTSForCausalLM
-from .sampling import resolve
+from .request import make_request
+from .speaker import Speaker
 from .text.normalization import read_sentences
-from .tokenization_lace import refuse_mute
+from .text.sentences import Sentence
+from .tokenization_lace import LacePhonemeTokenizer, refuse_mute
 
 _SENTENCE_PAUSE_SECONDS = 0.25
 _BLOCK_PAUSE_SECONDS = 0.6
@@ -58,58 +61,67 @@ def speak(
         raise TypeError(f"speak takes one text as a string, not {type(text).__name__}. Call it once for each.")
     if isinstance(voice, str | os.PathLike):
         raise TypeError("voice takes samples at the codec's sampling rate, not a name or a path. Read the file first.")
-    processor, rate = model.config.processor(), model.config.codec_config.sampling_rate
-    read = (
-        (each, processor.tokenizer.symbols_of(words)) for each, words in read_sentences(text, model.config.language)
-    )
-    sentences = ((each, processor.tokenizer.convert_tokens_to_ids(symbols)) for each, symbols in read if symbols)
-    if (upcoming := next(sentences, None)) is None:
+    processor = model.config.processor()
+    rate = model.config.codec_config.sampling_rate
+    sentences = _tokenize_sentences(text, processor.tokenizer)
+    first = next(sentences, None)
+    if first is None:
         refuse_mute(text)
     reference = None if voice is None else model.reference_tokens(*processor.references(voice, rate, 1))
-    call = Call.of(model, resolve(model.generation_config, None, settings), seed)
-    narration = Narration(call, reference)
+    speaker = Speaker(model, make_request(model, settings, seed), reference)
+    decode = _decode_in_pieces if stream else _decode_whole
+
     with tqdm(desc="Speaking", total=len(text), unit="char", delay=2, leave=False) as progress:
-        while upcoming:
-            (sentence, ids), upcoming = upcoming, next(sentences, None)
-            reasons: list[str] = []
-            segments = _segments(narration, torch.tensor(ids), reasons, stream)
-            pieces = _decoded_stream(model.codec, segments) if stream else [(_decoded(model.codec, segments), True)]
+        in_order: Iterable[Any] = chain([first], sentences, [None])
+        for (sentence, ids), following in pairwise(in_order):
             pause = _BLOCK_PAUSE_SECONDS if sentence.ends_block else _SENTENCE_PAUSE_SECONDS
-            for audio, is_last in pieces:
-                samples = np.pad(audio.cpu().numpy(), (0, round(pause * rate) if is_last and upcoming else 0))
-                yield SpokenPart(sentence.text, samples, overall_reason(reasons) if is_last else None)
+            for audio, stop_reason in decode(model.codec, speaker.say(ids)):
+                samples = audio.cpu().numpy()
+                if stop_reason is not None and following is not None:
+                    samples = np.pad(samples, (0, round(pause * rate)))
+                yield SpokenPart(sentence.text, samples, stop_reason)
             progress.update(len(sentence.text))
 
 
-def _segments(narration: Narration, ids: torch.Tensor, reasons: list[str], at_once: bool) -> Iterator[torch.Tensor]:
-    """Each whole `(1, layers + 1)` segment, at once or when its part ends. Why each part stopped goes in `reasons`."""
-    for state in narration.say(ids):
-        if at_once and (segment := state.newest_segment()) is not None:
-            yield segment
-        if state.is_done():
-            reasons += state.stop_reasons()
-            if not at_once:
-                codes, durations = state.tokens()
-                yield from torch.cat([codes, durations[:, :1]], 1).unbind(-1)
+def _tokenize_sentences(text: str, tokenizer: LacePhonemeTokenizer) -> Iterator[tuple[Sentence, torch.Tensor]]:
+    """Each sentence that has something to say, with its `(symbols,)` ids."""
+    for sentence, words in read_sentences(text, tokenizer.language):
+        if symbols := tokenizer.symbols_of(words):
+            yield sentence, torch.tensor(tokenizer.convert_tokens_to_ids(symbols))
 
 
-def _tokens(segments: Iterable[torch.Tensor]) -> LaceTokens:
-    rows = torch.stack(list(segments), -1)
-    return LaceTokens(rows[:, :-1], rows[:, -1:].expand_as(rows[:, :-1]))
+def _decode_whole(codec: LaceCodecModel, steps: Iterable[History]) -> Iterator[tuple[torch.Tensor, str | None]]:
+    """A sentence's `(samples,)` audio in one piece, with its stop reason."""
+    speech = run_to_end(steps)
+    yield codec.decode(speech.codes, speech.durations).audio_values[0, 0], speech.stop_reasons[0]
 
 
-def _decoded(codec: LaceCodecModel, segments: Iterable[torch.Tensor]) -> torch.Tensor:
-    return codec.decode(**_tokens(segments)).audio_values[0, 0]
-
-
-def _decoded_stream(codec: LaceCodecModel, segments: Iterable[torch.Tensor]) -> Iterator[tuple[torch.Tensor, bool]]:
-    """Pieces of audio, each with whether it is the last."""
-    decoder, waiting, seconds, wanted = codec.live_decoder(), list[torch.Tensor](), 0.0, _FIRST_PIECE_SECONDS
-    for segment in segments:
-        waiting.append(segment)
+def _decode_in_pieces(codec: LaceCodecModel, steps: Iterable[History]) -> Iterator[tuple[torch.Tensor, str | None]]:
+    """A sentence's `(samples,)` audio while it is generated. Only the last piece has a stop reason."""
+    decoder = codec.live_decoder()
+    parts = []
+    segments = []
+    seconds = 0.0
+    piece_seconds = _FIRST_PIECE_SECONDS
+    for history in steps:
+        if history.steps == 1:
+            parts.append(history)
+        segment = history.newest_segment()
+        if segment is None:
+            continue
+        segments.append(segment)
         seconds += int(segment[0, -1]) / codec.config.frame_rate
-        if seconds >= wanted:
-            yield decoder.push(_tokens(waiting)), False
-            waiting, seconds, wanted = [], 0.0, min(1.25 * wanted, _LONGEST_PIECE_SECONDS)
-    rest = [decoder.push(_tokens(waiting))] if waiting else []
-    yield torch.cat([*rest, decoder.flush()]), True
+        if seconds >= piece_seconds:
+            yield decoder.push(_tokens(segments)), None
+            segments = []
+            seconds = 0.0
+            piece_seconds = min(1.25 * piece_seconds, _LONGEST_PIECE_SECONDS)
+    rest = [decoder.push(_tokens(segments))] if segments else []
+    yield torch.cat([*rest, decoder.flush()]), overall_reason(parts)
+
+
+def _tokens(segments: list[torch.Tensor]) -> LaceTokens:
+    """From `(1, layers + 1)` segments, each with its duration after its codes."""
+    stacked = torch.stack(segments, -1)
+    codes = stacked[:, :-1]
+    return LaceTokens(codes, stacked[:, -1:].expand_as(codes))

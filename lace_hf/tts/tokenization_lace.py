@@ -4,7 +4,7 @@ from typing import Any, NoReturn
 
 from transformers import PreTrainedTokenizer
 
-from ..hub.auto import InstalledCode, auto_map
+from ..hub.auto import InstalledCode, loader_reference
 from .text.normalization import read_sentences
 from .text.phonemes import PUNCTUATION, phonemize
 
@@ -37,13 +37,14 @@ class LacePhonemeTokenizer(InstalledCode, PreTrainedTokenizer):
     ) -> None:
         self.tokens = [_PAD, *symbols]
         self.ids = {symbol: index for index, symbol in enumerate(self.tokens)}
-        self.language, self.do_phonemize = language, do_phonemize
+        self.language = language
+        self.do_phonemize = do_phonemize
         fixed = {
             "pad_token": _PAD,
             "special_tokens_pattern": "none",
             # Text that spells out "<pad>" is still text.
             "split_special_tokens": True,
-            "auto_map": {"AutoTokenizer": [auto_map({"": type(self).__name__})[""], None]},
+            "auto_map": {"AutoTokenizer": [loader_reference(type(self).__name__), None]},
         }
         super().__init__(symbols=symbols, language=language, do_phonemize=do_phonemize, **kwargs | fixed)
 
@@ -56,10 +57,14 @@ class LacePhonemeTokenizer(InstalledCode, PreTrainedTokenizer):
 
     def tokenize(self, text: str, **kwargs: Any) -> list[str]:  # type: ignore[override]
         """The symbols of `text`, as `normalize_text` reads it."""
-        if not self.do_phonemize:
-            return self._known(" ".join(text.split()), text) or refuse_mute(text)
-        sentences = (self.symbols_of(words) for _, words in read_sentences(text, self.language))
-        return [symbol for symbols in sentences if symbols for symbol in (" ", *symbols)][1:] or refuse_mute(text)
+        if self.do_phonemize:
+            sentences = [self.symbols_of(words) for _, words in read_sentences(text, self.language)]
+            symbols = list(" ".join("".join(sentence) for sentence in sentences if sentence))
+        else:
+            symbols = self._known(" ".join(text.split()), text)
+        if not symbols:
+            refuse_mute(text)
+        return symbols
 
     def symbols_of(self, words: str) -> list[str]:
         """The symbols of a sentence that is normalized already. There are none if it has nothing to say."""

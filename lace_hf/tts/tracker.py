@@ -37,7 +37,8 @@ class PhonemeTracker(nn.Module):
 
     def encode_text(self, embeddings: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
         """`(batch, states, hidden)` embeddings, each mixed with its neighbours by convolutions. Padding becomes 0."""
-        hidden, mask = embeddings, mask[..., None]
+        hidden = embeddings
+        mask = mask[..., None]
         for norm, widen, narrow in zip(self.norms, self.widen, self.narrow, strict=False):
             windows = F.pad(norm(hidden) * mask, (0, 0, _KERNEL // 2, _KERNEL // 2)).unfold(1, _KERNEL, 1)
             hidden = hidden + narrow(F.gelu(widen(windows.flatten(2))))
@@ -56,12 +57,12 @@ class PhonemeTracker(nn.Module):
         """
         transitions = F.pad(transitions, (1, durations.shape[1] - transitions.shape[1]))
         frames = F.pad(durations, (1, 0)).cumsum(-1)
-        frames_in_state = frames - (frames * (transitions > 0)).cummax(-1).values
-        return self.condition(states, transitions.cumsum(-1), frames_in_state)
+        entered_at = frames.masked_fill(transitions == 0, 0).cummax(-1).values
+        return self.condition(states, transitions.cumsum(-1), frames - entered_at)
 
-    def condition(self, states: torch.Tensor, places: torch.Tensor, frames: torch.Tensor) -> torch.Tensor:
-        """The `(batch, steps, hidden)` conditioning after `(batch, steps)` `frames` in the states at these `places`."""
-        current = take_rows(states, places.clamp(max=states.shape[1] - 1))
+    def condition(self, states: torch.Tensor, indices: torch.Tensor, frames: torch.Tensor) -> torch.Tensor:
+        """The `(batch, steps, hidden)` conditioning after `(batch, steps)` `frames` in the states at `indices`."""
+        current = take_rows(states, indices.clamp(max=states.shape[1] - 1))
         return current + self.embed_stays(frames.clamp(max=_MAX_FRAMES_IN_STATE))
 
     def predict(self, hidden: torch.Tensor) -> torch.Tensor:

@@ -73,7 +73,8 @@ def test_a_tts_model_publishes_and_its_snippet_runs(online, tts, tmp_path):
 
 def test_publishing_is_careful_with_what_is_there(hub, online, tiny, tmp_path):
     tiny.save_pretrained(tmp_path / "model")
-    first = hub.add("someone/taken", tmp_path / "model")
+    hub.add("someone/taken", tmp_path / "model")
+    first = hub.repos["someone/taken"].commit({"training.json": b"{}", "notes.txt": b"Mine."})
     script = f"""
 import sys
 sys.path.insert(0, {str(ROOT)!r})
@@ -89,6 +90,9 @@ for flags in ("someone/taken", "someone/taken --force --private", "someone/new -
     assert "is public" in lines[1]
     assert hub.repos["someone/new"].private
     assert list(hub.repos["someone/taken"].commits).index(first) == len(hub.repos["someone/taken"].commits) - 2
+    files = hub.repos["someone/taken"].commits[hub.repos["someone/taken"].head]
+    assert "notes.txt" in files
+    assert "training.json" not in files
 
 
 def test_push_to_hub_gives_a_complete_repository(hub, online, tiny, tmp_path):
@@ -129,7 +133,7 @@ def test_decode_finds_the_very_model_from_the_header_and_runs_none_of_its_code(h
 def test_a_failed_upload_leaves_no_empty_repository(hub, online, tiny, tmp_path):
     tiny.save_pretrained(tmp_path / "model")
     hub.add("someone/taken", tmp_path / "model")
-    hub.refused_cards, hub.refused_commits = ["odd/data"], ["someone/full", "someone/taken"]
+    hub.refused_cards, hub.refused_commits = ["odd/data"], ["someone/full", "someone/taken", "someone/pushed"]
     script = f"""
 import sys
 sys.path.insert(0, {str(ROOT)!r})
@@ -139,10 +143,15 @@ for flags in ("someone/odd --datasets odd/data", "someone/full", "someone/taken 
         main(["model", *flags.split()])
     except OSError as error:
         print(error)
+import lace_hf
+try:
+    lace_hf.load_codec("model").push_to_hub("someone/pushed")
+except OSError as error:
+    print(error)
 """
     card, *commits = online("-c", script).stdout.splitlines()
     assert "odd/data is not allowed" in card
-    assert ["Storage limit reached" in line for line in commits] == [True, True]
+    assert ["Storage limit reached" in line for line in commits] == [True, True, True]
     assert list(hub.repos) == ["someone/taken"]
 
 

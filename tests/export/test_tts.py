@@ -2,6 +2,7 @@
 
 import copy
 import json
+import logging
 import shutil
 import sys
 
@@ -81,6 +82,8 @@ def test_a_language_models_decoder_exports_in_8_bits(tiny, tmp_path):
     model = lace_hf.LaceTTSForCausalLM.from_codec(tiny, decoder=language_model).eval()
     enliven(model.codes.head)
     export_model(model, tmp_path)
+    assert logging.getLogger("onnxruntime.quantization.matmul_nbits_quantizer").level == logging.NOTSET
+    assert logging.root.manager.disable == logging.NOTSET
     assert b"MatMulNBits" in (tmp_path / "step.onnx").read_bytes()
     torch.manual_seed(0)
     inputs = prompt(11, 6)
@@ -176,7 +179,7 @@ def test_a_decoder_that_cannot_be_a_graph_leaves_no_folder(tiny, kind, message, 
 
 def test_graphs_that_differ_from_the_model_are_not_kept(small, folder, tmp_path, monkeypatch):
     def of_another_model(model, partial, int8):
-        yield shutil.copytree(folder, partial, dirs_exist_ok=True)
+        shutil.copytree(folder, partial, dirs_exist_ok=True)
 
     monkeypatch.setattr("lace_hf.export.tts._write_graphs", of_another_model)
     other = copy.deepcopy(small)

@@ -24,8 +24,9 @@ class Repo:
     def head(self):
         return list(self.commits)[-1]
 
-    def commit(self, files):
+    def commit(self, files, deleted=()):
         earlier = self.commits[self.head] if self.commits else {}
+        earlier = {path: content for path, content in earlier.items() if path not in deleted}
         self.commits[hashlib.sha1(repr((len(self.commits), files)).encode()).hexdigest()] = earlier | files
         return self.head
 
@@ -157,12 +158,15 @@ class _Handler(BaseHTTPRequestHandler):
         if name in self.server.refused_commits:
             return self.reply({"error": "Storage limit reached"}, 400)
         files = {}
+        deleted = []
         for line in map(json.loads, self.body.splitlines()):
             if line["key"] == "file":
                 files[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
             elif line["key"] == "lfsFile":
                 files[line["value"]["path"]] = self.server.large_files[line["value"]["oid"]]
-        commit = self.server.repos[name].commit(files)
+            elif line["key"] == "deletedFile":
+                deleted.append(line["value"]["path"])
+        commit = self.server.repos[name].commit(files, deleted)
         return self.reply({"commitUrl": f"{self.server.url}/{name}/commit/{commit}", "commitOid": commit})
 
     def info(self, name, revision):

@@ -6,7 +6,7 @@ import pytest
 import transformers
 
 import lace_hf
-from lace_hf.hub import auto
+from lace_hf.hub import registration
 from tests.helpers.subprocesses import run_python
 
 # Only the Auto classes name our classes here, and the first two calls read no config.
@@ -56,10 +56,10 @@ def test_a_class_that_has_been_imported_replaces_its_placeholder():
 
 
 def test_each_placeholder_finds_its_class():
-    for name, placeholder in auto._PLACEHOLDERS.items():
+    for name, placeholder in registration._PLACEHOLDERS.items():
         real = placeholder.from_pretrained.__self__
         assert (real.__name__, real.__module__) == (name, placeholder.__module__)
-    assert type(auto._PLACEHOLDERS["LaceCodecConfig"]()) is lace_hf.LaceCodecConfig
+    assert type(registration._PLACEHOLDERS["LaceCodecConfig"]()) is lace_hf.LaceCodecConfig
 
 
 def test_the_public_names_are_listed_and_work():

@@ -92,6 +92,7 @@ def test_push_to_hub_uploads_what_publish_does(tiny, tmp_path):
 import lace_hf, torch, transformers
 codec = transformers.AutoModel.from_pretrained("run")
 codec.push_to_hub("me/tuned")
+codec.push_to_hub("me/edited", tags="mine")
 next(codec.parameters()).data += 1
 codec.save_pretrained("changed", push_to_hub=True, repo_id="me/changed", private=True)
 lace_hf.LaceTTSForCausalLM.from_codec(lace_hf.load_codec("a/codec"), decoder="a/text").push_to_hub("me/voice")
@@ -104,14 +105,19 @@ except ValueError as error:
         hub.add("a/codec", tmp_path / "run")
         hub.repos["a/codec"].commit({"README.md": b"---\nlicense: cc-by-nc-4.0\n---\n"})
         hub.add("a/text", tmp_path / "text")
+        hub.add("me/edited", tmp_path / "run")
+        hub.repos["me/edited"].commit({"README.md": b"---\ntags: [old]\n---\nMy words."})
         assert "is public" in run_python("-c", script, cwd=tmp_path, **hub.environment(tmp_path / "home")).stdout
-    pushed, changed, voice = (
-        (repo := hub.repos[f"me/{name}"]).commits[repo.head] for name in ("tuned", "changed", "voice")
+    pushed, changed, voice, edited = (
+        (repo := hub.repos[f"me/{name}"]).commits[repo.head] for name in ("tuned", "changed", "voice", "edited")
     )
     card_of(tmp_path / "run")
     assert {path.name: path.read_bytes() for path in (tmp_path / "run-dry").iterdir()}.items() <= pushed.items()
     assert (hub.repos["me/changed"].private, "training.json" in changed) == (True, False)
     assert ModelCard(changed["README.md"].decode()).data.datasets == ["a/speech"]
+    kept = ModelCard(edited["README.md"].decode())
+    assert kept.data.tags == ["old", "mine"]
+    assert kept.text.startswith("My words.\n\n## Credit and licence")
     card = ModelCard(voice["README.md"].decode())
     assert (card.data.base_model, card.data.license) == (["a/codec", "a/text"], ["cc-by-nc-4.0", "llama3.2"])
 

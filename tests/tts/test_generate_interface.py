@@ -19,8 +19,8 @@ from transformers import (
 
 import lace_hf
 from lace_hf.cli.main import run
-from lace_hf.tts import loop
-from lace_hf.tts.loop import GenerationState
+from lace_hf.tts import speaker
+from lace_hf.tts.loop import History
 from lace_hf.tts.sampling import generation_config_for
 from tests.helpers.signals import speech
 from tests.helpers.tiny_models import HOP, SMALL_MODEL, biased, tiny_tts
@@ -54,13 +54,13 @@ def tracking():
 @pytest.fixture
 def parts(monkeypatch):
     """The ids and the reference of each part that is said."""
-    seen, generate_steps = [], loop.generate_steps
+    seen, generate_steps = [], speaker.generate_steps
 
-    def recording(call, ids, mask, reference, limit):
+    def recording(model, request, ids, mask, reference, limit):
         seen.append(SimpleNamespace(ids=ids[0], reference=reference))
-        return generate_steps(call, ids, mask, reference, limit)
+        return generate_steps(model, request, ids, mask, reference, limit)
 
-    monkeypatch.setattr(loop, "generate_steps", recording)
+    monkeypatch.setattr(speaker, "generate_steps", recording)
     return seen
 
 
@@ -144,14 +144,14 @@ def test_a_streamer_gets_the_text_and_then_each_whole_segment(layers):
 
 @given(st.text("ab .,", max_size=120).map(lambda text: " ".join(text.split())), st.integers(5, 40))
 def test_parts_fit_and_lose_only_spaces(symbols, longest):
-    found = [symbols[part] for part in loop.split_symbols(symbols, longest)]
+    found = [symbols[part] for part in speaker.split_symbols(symbols, longest)]
     assert all(0 < len(part) <= longest for part in found)
     assert "".join(found).replace(" ", "") == symbols.replace(" ", "")
 
 
 def test_parts_end_after_sentences_then_clauses_then_words():
     text = "One. Two. Three four, five six seven eight nine ten"
-    found = [text[part] for part in loop.split_symbols(text, 20)]
+    found = [text[part] for part in speaker.split_symbols(text, 20)]
     assert found == ["One. Two.", "Three four,", "five six seven", "eight nine ten"]
 
 
@@ -194,9 +194,9 @@ def test_a_heading_gets_a_longer_pause_than_a_sentence(endless):
 
 
 def test_a_stream_starts_long_before_its_sentence_ends_and_has_the_same_speech(endless, monkeypatch):
-    text, steps, advance = "This sentence goes on and on. It ends.", [], GenerationState.advance
+    text, steps, append = "This sentence goes on and on. It ends.", [], History.append
     whole = list(lace_hf.speak(endless, text, seed=0))
-    monkeypatch.setattr(GenerationState, "advance", lambda *inputs: steps.append(1) or advance(*inputs))
+    monkeypatch.setattr(History, "append", lambda *inputs: steps.append(1) or append(*inputs))
     pieces = [(len(steps), piece) for piece in lace_hf.speak(endless, text, seed=0, stream=True)]
     assert pieces[0][0] < 20 < len(whole[0].audio) / (3 * HOP) / 5
     assert len(pieces[0][1].audio) > 0
@@ -209,8 +209,8 @@ def test_a_stream_starts_long_before_its_sentence_ends_and_has_the_same_speech(e
 
 def test_the_command_writes_to_a_pipe_while_it_generates(endless, tmp_path, monkeypatch):
     endless.save_pretrained(tmp_path)
-    pipe, sizes, advance = io.BytesIO(), [], GenerationState.advance
-    monkeypatch.setattr(GenerationState, "advance", lambda *inputs: sizes.append(pipe.tell()) or advance(*inputs))
+    pipe, sizes, append = io.BytesIO(), [], History.append
+    monkeypatch.setattr(History, "append", lambda *inputs: sizes.append(pipe.tell()) or append(*inputs))
     monkeypatch.setattr("lace_hf.cli.flags._StandardOutput.write", lambda self, data: pipe.write(data))
     monkeypatch.setattr("sys.stdout.isatty", lambda: False)
     run(["speak", "This sentence goes on and on.", "-", "--model", str(tmp_path)])

@@ -9,9 +9,8 @@ from transformers import CompileConfig, GenerationConfig, TopPLogitsWarper
 
 from lace_hf import PAPER_SAMPLING
 from lace_hf.cli.main import run
-from lace_hf.tts import heads
-from lace_hf.tts import step as stepping
-from lace_hf.tts.sampling import Noise, Sampling, sample, sample_codes, sample_durations, sample_transitions
+from lace_hf.tts import decoders, stepper
+from lace_hf.tts.sampling import Sampling, sample, sample_codes, sample_durations, sample_noise, sample_transitions
 from tests.helpers.signals import speech
 from tests.helpers.tiny_models import HOP, SMALL_MODEL, biased, tiny_tts
 from tests.helpers.tts_inputs import SPEECH, collate, prompt
@@ -25,7 +24,16 @@ def longest_run(output, layer):
 
 
 def noise(sampling, batch=20_000):
-    return Noise.draw(sampling, torch.empty(batch, 1), tracks=True, is_first=False, generator=None)
+    return sample_noise(sampling, torch.empty(batch, 1), tracks_phonemes=True, is_first=False, generator=None)
+
+
+def sped_up(model, monkeypatch):
+    """A copy with the linear layers that a larger model gets."""
+    monkeypatch.setattr(decoders, "_LEAST_WEIGHTS", 1)
+    model = copy.deepcopy(model)
+    decoders.speed_up_linear_layers(model)
+    assert type(model.decoder.layers[0].attention.dense) is decoders.FewRowsLinear
+    return model
 
 
 @pytest.fixture(autouse=True)
@@ -39,8 +47,8 @@ def test_cached_logits_equal_teacher_forced_ones(any_tts, reference, cache, monk
     seen, predict = [], type(any_tts).predict_steps
     monkeypatch.setattr(type(any_tts), "predict_steps", lambda *inputs: seen.append(predict(*inputs)) or seen[-1])
     # Both kinds of cache have to grow.
-    monkeypatch.setattr(stepping, "_LEAST_CAPACITY", 2)
-    monkeypatch.setattr(stepping, "_LEAST_ROOM", 0)
+    monkeypatch.setattr(stepper, "_LEAST_CAPACITY", 2)
+    monkeypatch.setattr(stepper, "_LEAST_ROOM", 0)
     inputs = collate([prompt(3, reference), prompt(18, 5)])
     output = any_tts.generate(**inputs, cache_implementation=cache, max_new_tokens=12, seed=0, temperature=50)
     monkeypatch.undo()
@@ -52,7 +60,8 @@ def test_cached_logits_equal_teacher_forced_ones(any_tts, reference, cache, monk
         torch.testing.assert_close(None if cached[0] is None else torch.cat(cached, 1), whole, atol=2e-4, rtol=1e-5)
 
 
-def test_the_step_compiles_into_one_graph(any_tts):
+def test_the_step_compiles_into_one_graph(any_tts, monkeypatch):
+    any_tts = sped_up(any_tts, monkeypatch)
     graphs, inputs = [], prompt(20) | {"seed": 0, "guidance_scale": 2, "protect_timing": True, "max_new_tokens": 6}
     config = CompileConfig(fullgraph=True, mode=None, backend=lambda graph, _: graphs.append(graph) or graph.forward)
     torch.compiler.reset()
@@ -77,7 +86,7 @@ class Reads(TorchFunctionMode):
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 def test_a_step_reads_nothing_from_the_device(any_tts, cache, monkeypatch):
-    counts, take_step = [], stepping.take_step
+    counts, take_step = [], stepper.take_step
 
     def counted(*inputs):
         with Reads() as reads:
@@ -85,7 +94,7 @@ def test_a_step_reads_nothing_from_the_device(any_tts, cache, monkeypatch):
         counts.append(reads.count)
         return stepped
 
-    monkeypatch.setattr(stepping, "take_step", counted)
+    monkeypatch.setattr(stepper, "take_step", counted)
     settings = {"guidance_scale": 2, "protect_timing": True, "top_k": 9, "cache_implementation": cache}
     any_tts.generate(**collate([prompt(3, 2), prompt(18, 5)]), **settings, max_new_tokens=4, seed=0)
     # The first step is that of the prompt, in whose mask transformers looks for padding.
@@ -135,13 +144,10 @@ def test_a_tracking_model_ends_when_it_has_passed_its_text_and_not_before():
         assert states[-2] < symbols + 2 <= states[-1]
 
 
-def test_the_faster_products_for_a_few_rows_change_neither_the_logits_nor_the_model(any_tts, monkeypatch):
+def test_the_faster_products_for_a_few_rows_give_the_same_logits(any_tts, monkeypatch):
     inputs = prompt() | {"guidance_scale": 2, "do_sample": False, "max_new_tokens": 4, "output_scores": True}
-    expected, classes = any_tts.generate(**inputs).scores, list(map(type, any_tts.modules()))
-    monkeypatch.setattr(heads, "_LEAST_WEIGHTS", 1)
-    assert type(heads.for_few_rows(any_tts, 2).duration_head) is not torch.nn.Linear
-    torch.testing.assert_close(any_tts.generate(**inputs).scores, expected, atol=1e-3, rtol=1e-4)
-    assert list(map(type, any_tts.modules())) == classes
+    expected = any_tts.generate(**inputs).scores
+    torch.testing.assert_close(sped_up(any_tts, monkeypatch).generate(**inputs).scores, expected, atol=1e-3, rtol=1e-4)
 
 
 def test_a_seed_repeats_a_sample(tts):

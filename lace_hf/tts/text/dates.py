@@ -41,7 +41,8 @@ def _month_first(match: Match) -> str | None:
 
 def _all_in_digits(match: Match) -> str | None:
     """Nothing says which of 3/4/2020 is the month, so that one is not read as a date."""
-    month, day = int(match["month"]), int(match["day"])
+    month = int(match["month"])
+    day = int(match["day"])
     if match.start("year") != match.start():
         month, day = sorted((month, day))
         if day <= 12:

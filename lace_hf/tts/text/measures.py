@@ -81,13 +81,18 @@ def _counted(amount: str, name: str, match: Match) -> str:
 
 
 def _per(match: Match) -> str | None:
-    return f"per {match[3] or _UNITS[match[1]]}{' squared' * bool(match[2])}" if follows(match, MEASURE) else None
+    if not follows(match, MEASURE):
+        return None
+    unit, square, word = match.groups()
+    name = word or _UNITS[unit]
+    return f"per {name} squared" if square else f"per {name}"
 
 
 def _price(match: Match) -> str:
     country, sign, low, low_scale, number, scale = match.groups("")
     if country + sign in _CURRENCIES:
-        country, sign = "", country + sign
+        sign = country + sign
+        country = ""
     name = f"{country} {_CURRENCIES[sign]}".lstrip()
     whole, _, cents = number.partition(".")
     has_cents = len(cents) == 2 or (len(cents) == 1 and precedes(match, f"{PHRASE_END}| per "))
@@ -111,7 +116,8 @@ def _measure(match: Match) -> str | None:
     is_strand = number in ("3", "5") and not precedes(match, rf" (?:long|{_AFTER_A_LETTER['m']})\b")
     if unit == "\u2032" and (is_strand or follows(match, r"\d+°")):
         return None
-    amount, name = cardinal(number), _POWERS["²" if square else power] + _UNITS[unit]
+    amount = cardinal(number)
+    name = _POWERS["²" if square else power] + _UNITS[unit]
     return f"{amount} {name}" if gap == "-" else _counted(amount, name, match)
 
 

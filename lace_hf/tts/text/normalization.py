@@ -29,34 +29,6 @@ _RULES = [
     *words.FULL_STOPS,
     *signs.THE_REST,
 ]
-
-
-def check_readable(text: str) -> None:
-    """Raise a `ValueError` for what an English voice cannot say. A lone Greek letter is a sign, and has a name."""
-    for character in dict.fromkeys(re.sub(signs.GREEK, "", text)):
-        kind, name = unicodedata.category(character), unicodedata.name(character, "")
-        if kind in ("Cn", "Co", "Cs") or character == "\ufffd":
-            raise ValueError(f"The text holds {character!a}, which is no known character. Is its encoding right?")
-        is_latin = character.isascii() or any(word in name for word in ("LATIN", "MODIFIER", "ORDINAL"))
-        if (kind[0] == "L" or kind == "Nd") and not is_latin:
-            script = name.partition(" ")[0] or "unnamed"
-            raise ValueError(
-                f"The text holds {character!r}, of the {_SCRIPTS.get(script, script.title())} script, "
-                "and this model reads English. Write it in Latin letters."
-            )
-    if len(word := max(text.split(), key=len, default="")) > _LONGEST_WORD:
-        raise ValueError(
-            f"{word[:30]!r} starts {len(word):,} characters with no space. The limit is {_LONGEST_WORD:,}."
-        )
-
-
-def english_words(sentence: str) -> str:
-    """The sentence with nothing left but words and punctuation."""
-    said = apply(_RULES, sentence).rstrip()
-    # An abbreviation at the end takes the full stop with it.
-    return said + "." * (sentence.endswith(".") and not said.endswith("."))
-
-
 _TWINS = {'"': "“”„‟«»", "'": "‘’‚‛‹›ʼʻ´ˊꞌʹ", "″": "ʺ", "(": "[{", ")": "]}"}  # noqa: RUF001 (they look alike)
 _SAME_MARKS = {ord(twin): mark for mark, twins in _TWINS.items() for twin in twins}
 _LINE_END = r"[ \t]*(?:\r\n?|\n)[ \t>]*"
@@ -96,7 +68,9 @@ def read_sentences(text: str, language: str) -> Iterator[tuple[Sentence, str]]:
     for pattern, plain in _TYPESETTING:
         text = re.sub(pattern, plain, text)
     # These spaces are typeset between thousands, and never between two numbers.
-    text = _visible(re.sub(r"(?<=\d)[\u2009\u202f](?=\d{3}\b)", ",", text) if is_english else text)
+    if is_english:
+        text = re.sub(r"(?<=\d)[\u2009\u202f](?=\d{3}\b)", ",", text)
+    text = _visible(text)
     if is_english:
         check_readable(_visible(html.unescape(text)))
     sentences = split_sentences(text, language)
@@ -107,7 +81,38 @@ def read_sentences(text: str, language: str) -> Iterator[tuple[Sentence, str]]:
             words = re.sub(pattern, replacement, words)
         # A heading has no full stop, but must not run into what follows.
         is_open = number < len(sentences) and words[-1:].isalnum()
-        yield sentence, words.strip() + "." * is_open
+        if is_open:
+            words += "."
+        yield sentence, words.strip()
+
+
+def check_readable(text: str) -> None:
+    """Raise a `ValueError` for what an English voice cannot say. A lone Greek letter is a sign, and has a name."""
+    for character in dict.fromkeys(re.sub(signs.GREEK, "", text)):
+        kind = unicodedata.category(character)
+        name = unicodedata.name(character, "")
+        if kind in ("Cn", "Co", "Cs") or character == "\ufffd":
+            raise ValueError(f"The text holds {character!a}, which is no known character. Is its encoding right?")
+        is_latin = character.isascii() or any(word in name for word in ("LATIN", "MODIFIER", "ORDINAL"))
+        if (kind[0] == "L" or kind == "Nd") and not is_latin:
+            script = name.partition(" ")[0] or "unnamed"
+            raise ValueError(
+                f"The text holds {character!r}, of the {_SCRIPTS.get(script, script.title())} script, "
+                "and this model reads English. Write it in Latin letters."
+            )
+    word = max(text.split(), key=len, default="")
+    if len(word) > _LONGEST_WORD:
+        raise ValueError(
+            f"{word[:30]!r} starts {len(word):,} characters with no space. The limit is {_LONGEST_WORD:,}."
+        )
+
+
+def english_words(sentence: str) -> str:
+    """The sentence with nothing left but words and punctuation."""
+    said = apply(_RULES, sentence).rstrip()
+    # An abbreviation at the end takes the full stop with it.
+    lost_its_stop = sentence.endswith(".") and not said.endswith(".")
+    return said + "." if lost_its_stop else said
 
 
 def _visible(text: str) -> str:

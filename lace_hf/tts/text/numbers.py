@@ -42,7 +42,8 @@ _SUFFIX = rf"(?: ?(?:%|(?i:[ap]\.?m\.?)|{UNIT}|{CURRENCY}|[mb]illion|BCE?|AD)|'?
 
 
 def _code(match: Match) -> str:
-    return "plus " * match[0].startswith("+") + ", ".join(map(digits, re.findall(r"\d+", match[0])))
+    groups = ", ".join(map(digits, re.findall(r"\d+", match[0])))
+    return f"plus {groups}" if match[0].startswith("+") else groups
 
 
 def _chain(match: Match) -> str:
@@ -67,7 +68,8 @@ def _spaced_thousands(match: Match) -> str | None:
 def _range(match: Match) -> str | None:
     """A hyphen also joins the parts of a label, as in Table 2-3, so it is "to" only between amounts or scores."""
     sign, first, suffix, dash, last, last_suffix = match.groups("")
-    low, high = _size(first), _size(last)
+    low = _size(first)
+    high = _size(last)
     is_tight = " " not in dash
     is_marked = (last_suffix and (suffix or is_tight)) or dash == "\u2013" or (":" in first and ":" in last)
     is_years = 1000 <= low < 2100 and (low < high < 2100 or (is_tight and 0 < high - low % 100 < 20))

@@ -38,7 +38,8 @@ def _backend(language: str) -> Any:
         from phonemizer.backend.espeak.wrapper import EspeakWrapper
 
         # phonemizer has one choice of library for the whole process, and no public way to read it.
-        library, data = EspeakWrapper._ESPEAK_LIBRARY, EspeakWrapper._ESPEAK_DATA_PATH
+        library = EspeakWrapper._ESPEAK_LIBRARY
+        data = EspeakWrapper._ESPEAK_DATA_PATH
         if _LIBRARY_VARIABLE not in os.environ:
             import espeakng_loader
 

@@ -23,6 +23,12 @@ PHRASE_END = (
 # Context is this many characters on each side, so that a long sentence takes linear time.
 _REACH = 40
 
+NUMBER = r"(?:(?:[1-9]\d{0,2}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
+"""A pattern for 7, 1,500, 3.25 and .5."""
+
+# In digits. Numbers have names up to the trillions.
+_LONGEST = 15
+
 
 def apply(rules: list[Rule], text: str) -> str:
     """`text` after each rule in turn."""
@@ -34,8 +40,10 @@ def apply(rules: list[Rule], text: str) -> str:
 def _set_apart(read: Callable[[Match], str | None], match: Match) -> str:
     if (words := read(match)) is None:
         return match[0]
-    text, start, end = match.string, *match.span()
-    return " " * text[start - 1 : start].isalnum() + words + " " * (text[end : end + 1].isalnum() and words[-1] != " ")
+    start, end = match.span()
+    space_before = " " if match.string[start - 1 : start].isalnum() else ""
+    space_after = " " if match.string[end : end + 1].isalnum() and words[-1] != " " else ""
+    return space_before + words + space_after
 
 
 def follows(match: Match, pattern: str) -> bool:
@@ -61,13 +69,6 @@ def table(entries: str) -> dict[str, str]:
 def any_of(keys: Iterable[str]) -> str:
     """A pattern for the longest key that fits."""
     return f"(?:{'|'.join(map(re.escape, sorted(keys, key=len, reverse=True)))})"
-
-
-NUMBER = r"(?:(?:[1-9]\d{0,2}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
-"""A pattern for 7, 1,500, 3.25 and .5."""
-
-# Up to the trillions.
-_LONGEST = 15
 
 
 @functools.lru_cache(4096)
