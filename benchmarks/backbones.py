@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModel, DacConfig, DacModel, EncodecConfig, EncodecModel, MimiConfig, MimiModel
 
 import lace_hf
@@ -17,8 +16,7 @@ from lace_hf.audio.reader import read_mono
 from lace_hf.hub.bundled import DEMO_CLIP
 from lace_hf.utils import markdown_table
 
-from .memory import in_new_processes, peak_megabytes
-from .timing import hardware, race
+from .timing import hardware, in_new_processes, peak_megabytes, race
 
 RATE = 24_000
 MODELS: dict[str, Callable[[], Any]] = {
@@ -27,10 +25,10 @@ MODELS: dict[str, Callable[[], Any]] = {
     "encodec": lambda: EncodecModel(EncodecConfig()),
     "dac": lambda: DacModel(DacConfig(sampling_rate=RATE, downsampling_ratios=[2, 4, 5, 8], n_codebooks=32)),
 }
-_MATRIX = 1024
 
 
 def speech(seconds: float) -> torch.Tensor:
+    """`(1, 1, samples)` of the demo clip, repeated."""
     return torch.from_numpy(np.resize(read_mono(DEMO_CLIP, RATE), round(seconds * RATE)))[None, None]
 
 
@@ -46,24 +44,24 @@ def plain_steps(model: Any, audio: torch.Tensor) -> tuple[Callable[[], Any], Cal
 @torch.no_grad()
 def speed(name: str, seconds: float, threads: int, device: str, rounds: int) -> list[str]:
     torch.set_num_threads(threads)
-    theirs, audio = MODELS[name]().eval(), speech(seconds).to(device)
+    audio = speech(seconds).to(device)
+    theirs = MODELS[name]().eval()
     ours = lace_hf.LaceCodecModel.from_backbone(theirs).to(device)
-    matrix, contenders = torch.randn(_MATRIX, _MATRIX, device=device), dict[str, Callable[[], object]]()
+    contenders: dict[str, Callable[[], object]] = {}
     for side, model in {"theirs": theirs.to(device), "ours": ours}.items():
         encode, decode = plain_steps(model, audio)
-        contenders |= {f"{side} encode": encode, f"{side} decode": partial(decode, encode())}
-    # The counter misses products that add in place, unless it is told of them.
-    in_place = {torch.ops.aten.addmm_: lambda _, rows, weight, **more: 2 * rows[0] * weight[0] * weight[1]}
-    with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
-        decode(encode())
+        contenders[f"{side} encode"] = encode
+        contenders[f"{side} decode"] = partial(decode, encode())
     contenders["search"] = lambda: ours.encode(audio, vbr=False)
-    contenders["products"] = lambda: [matrix @ matrix for _ in range(20)]
-    times = race(contenders, rounds)
-    totals = [times[f"{side} encode"] + times[f"{side} decode"] for side in ("theirs", "ours")]
-    share = counter.get_total_flops() / totals[1] / (40 * _MATRIX**3 / times["products"])
-    pairs = [f"{times[f'{side} encode']:#.3g} + {times[f'{side} decode']:#.3g}" for side in ("theirs", "ours")]
-    ratios = [totals[0] / totals[1], times["theirs encode"] / times["search"]]
-    return [name, str(threads), *pairs, *(f"{ratio:.2f}" for ratio in ratios), f"{share:.0%}"]
+    their_encoding, their_decoding, our_encoding, our_decoding, search = race(contenders, rounds).values()
+    return [
+        name,
+        str(threads),
+        f"{their_encoding:#.3g} + {their_decoding:#.3g}",
+        f"{our_encoding:#.3g} + {our_decoding:#.3g}",
+        f"{(their_encoding + their_decoding) / (our_encoding + our_decoding):.2f}",
+        f"{their_encoding / search:.2f}",
+    ]
 
 
 @torch.no_grad()
@@ -74,7 +72,8 @@ def peak(folder: Path) -> list[str]:
 
 
 def save_both(name: str, folder: Path) -> list[str]:
-    (theirs := MODELS[name]()).save_pretrained(folder / "theirs")
+    theirs = MODELS[name]()
+    theirs.save_pretrained(folder / "theirs")
     lace_hf.LaceCodecModel.from_backbone(theirs).save_pretrained(folder / "ours")
     return []
 
@@ -86,7 +85,7 @@ def memory(name: str) -> list[str]:
     return [name, theirs, ours]
 
 
-if __name__ == "__main__":
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=["mimi", "encodec", "dac"])
     parser.add_argument("--seconds", type=float, default=20)
@@ -99,6 +98,10 @@ if __name__ == "__main__":
     if arguments.memory:  # A new process starts with its parent's peak, so this comes before any model.
         print(markdown_table(["model", "transformers' peak MB", "ours"], map(memory, arguments.models)), end="\n\n")
     cases = [(name, arguments.seconds, threads) for name in arguments.models for threads in arguments.threads]
-    headings = ["model", "threads", "transformers (s)", "ours (s)", "times as fast", "encoding with our defaults"]
+    headings = ["model", "threads", "transformers (s)", "ours (s)", "times as fast", "encoding with our search"]
     rows = (speed(*case, arguments.device, arguments.rounds) for case in cases)
-    print(markdown_table([*headings, "share of the product rate"], rows))
+    print(markdown_table(headings, rows))
+
+
+if __name__ == "__main__":
+    main()

@@ -16,8 +16,8 @@ from lace_hf.data.speech import load_speech
 from lace_hf.data.token_sets import read_tokens
 from lace_hf.utils import markdown_table
 
-from .memory import in_new_processes, peak_megabytes, write_minutes
-from .timing import hardware
+from .memory import write_minutes
+from .timing import hardware, in_new_processes, peak_megabytes
 
 SPANS_PER_RECORDING = 100
 TEXT = "The birch canoe slid on the smooth planks, and then it sank in the river."
@@ -32,7 +32,8 @@ def write_manifests(folder: Path, rows: int) -> None:
     ):
         print("file_name,offset,duration,speaker,text", file=table)
         for row in range(rows):
-            number, start = row // SPANS_PER_RECORDING, 6.5 * (row % SPANS_PER_RECORDING)
+            number, span = divmod(row, SPANS_PER_RECORDING)
+            start = 6.5 * span
             path = folder / f"{number:06}.flac"
             if not start:
                 path.touch()
@@ -56,7 +57,8 @@ def by_lhotse(path: Path) -> Sized:
 
 
 def measure_opening(label: str, read: Callable[[Path], Sized], path: Path) -> list[str]:
-    before, start = peak_megabytes(), time.process_time()
+    before = peak_megabytes()
+    start = time.process_time()
     rows = len(read(path))
     return [label, path.name, f"{rows:,}", f"{time.process_time() - start:.1f}", f"{peak_megabytes() - before:,.0f}"]
 
@@ -64,7 +66,8 @@ def measure_opening(label: str, read: Callable[[Path], Sized], path: Path) -> li
 def measure_tokenizing(folder: Path, flags: list[str]) -> list[str]:
     start = time.process_time()
     run(["tokenize", str(folder), f"{folder}/tokens", *flags])
-    elapsed, peak = time.process_time() - start, peak_megabytes()
+    elapsed = time.process_time() - start
+    peak = peak_megabytes()
     rows = read_tokens(f"{folder}/tokens")[0]
     seconds = sum(rows["num_samples"]) / 24_000
     return [f"{len(rows):,}", f"{seconds / 3600:.1f}", f"{peak:,.0f}", f"{seconds / elapsed:.0f}"]
@@ -75,7 +78,8 @@ def opening(scratch: Path, arguments: argparse.Namespace) -> str:
     write_manifests(scratch, arguments.rows)
     cases = [("load_speech", load_speech, scratch / name) for name in ("nemo.json", "table.csv", "cuts.jsonl")]
     peers = [("datasets", by_datasets, scratch / "nemo.json"), ("lhotse", by_lhotse, scratch / "cuts.jsonl")]
-    results = in_new_processes(measure_opening, cases + [each for each in peers if importlib.util.find_spec(each[0])])
+    cases += [peer for peer in peers if importlib.util.find_spec(peer[0])]
+    results = in_new_processes(measure_opening, cases)
     return markdown_table(["reader", "file", "rows", "CPU seconds", "added MB"], results)
 
 
@@ -99,12 +103,14 @@ def recording(scratch: Path, arguments: argparse.Namespace) -> str:
 
 
 def _tokenizing(folders: list[Path], arguments: argparse.Namespace, *more: str) -> str:
-    flags = ["--model", arguments.model, *more] + ["--num-quantizers", arguments.layers] * bool(arguments.layers)
+    flags = ["--model", arguments.model, *more]
+    if arguments.layers:
+        flags += ["--num-quantizers", arguments.layers]
     results = in_new_processes(measure_tokenizing, [(folder, flags) for folder in folders])
     return markdown_table(["rows", "hours", "peak MB", "times real time"], results)
 
 
-if __name__ == "__main__":
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(required=True)
     parsers = {each: commands.add_parser(each.__name__, help=each.__doc__) for each in (opening, clips, recording)}
@@ -121,3 +127,7 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         print(hardware(), arguments.measure(Path(scratch), arguments), sep="\n\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -5,8 +5,8 @@ With `--data`, it scores the speech of both in place of timing them.
 
 import argparse
 import json
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +23,7 @@ from lace_hf.export.codec import DESCRIPTION_NAME, GRAPH_NAME, export_decoder
 from lace_hf.hub.bundled import DEMO_CLIP
 from lace_hf.utils import markdown_table
 
-from .timing import hardware
+from .timing import hardware, race
 
 Pieces = Sequence[torch.Tensor]
 
@@ -35,7 +35,8 @@ class Decoders:
         self.codec = lace_hf.load_codec(model)
         if not (folder / GRAPH_NAME).exists():
             export_decoder(self.codec, folder, exact=False)
-        self.session, self.rate = open_graph(folder / GRAPH_NAME), self.codec.config.sampling_rate
+        self.session = open_graph(folder / GRAPH_NAME)
+        self.rate = self.codec.config.sampling_rate
         self.states = json.loads((folder / DESCRIPTION_NAME).read_bytes())["state"]
 
     def codes(self, clip: np.ndarray) -> torch.Tensor:
@@ -49,7 +50,8 @@ class Decoders:
         return np.concatenate([*map(decoder.push, tokens), decoder.flush()], -1).ravel()
 
     def in_onnx(self, pieces: Pieces) -> np.ndarray:
-        state, played = {each["name"]: np.zeros([1, *each["shape"]], each["dtype"]) for each in self.states}, []
+        state = {each["name"]: np.zeros([1, *each["shape"]], each["dtype"]) for each in self.states}
+        played = []
         for piece in pieces:
             audio, *tensors = self.session.run(None, {"codes": piece.contiguous().numpy(), **state})
             state = dict(zip(state, tensors, strict=True))
@@ -59,11 +61,15 @@ class Decoders:
 
 def times(decoders: Decoders, seconds: float, sizes: list[int], rounds: int) -> str:
     codes = decoders.codes(np.resize(read_mono(DEMO_CLIP, decoders.rate), round(seconds * decoders.rate)))
-    both, rows = (decoders.in_torch, decoders.in_onnx), []
-    for frames in [codes.shape[-1], *(sizes if decoders.states else [])]:
+    lengths = [codes.shape[-1]]
+    if decoders.states:  # Only a graph with a state can stream.
+        lengths += sizes
+    rows = []
+    for frames in lengths:
         pieces = codes.split(frames, -1)
         difference = np.abs(decoders.in_torch(pieces) - decoders.in_onnx(pieces)).max()
-        theirs, ours = np.median([[_cpu_seconds(run, pieces) for run in both] for _ in range(rounds)], 0)
+        runs = {"torch": partial(decoders.in_torch, pieces), "onnx": partial(decoders.in_onnx, pieces)}
+        theirs, ours = race(runs, rounds, warm_up=False).values()
         factors = [f"{theirs / seconds:.3f}", f"{ours / seconds:.3f}", f"{theirs / ours:.2f}"]
         rows.append([str(frames), *factors, f"{difference:.0e}"])
     header = ["frames in a call", "real-time factor in torch", "in ONNX Runtime", "times as fast", "largest difference"]
@@ -71,12 +77,14 @@ def times(decoders: Decoders, seconds: float, sizes: list[int], rounds: int) -> 
 
 
 def scores(decoders: Decoders, corpus: Corpus) -> str:
-    scorers, found = [Pesq(MetricModels()), DistillMos(MetricModels())], []
+    scorers = [Pesq(MetricModels()), DistillMos(MetricModels())]
+    found = []
     for clip in tqdm(corpus.clips(decoders.rate), total=len(corpus.rows), leave=False, unit="clip"):
         codes = decoders.codes(clip.audio)
         outputs = (run([codes])[: len(clip.audio)] for run in (decoders.in_torch, decoders.in_onnx))
         found.append([[score(Pair(audio, clip.audio, decoders.rate)).total for score in scorers] for audio in outputs])
-    (theirs, ours), changes = np.mean(found, 0), np.diff(found, axis=1)[:, 0]
+    theirs, ours = np.mean(found, 0)
+    changes = np.diff(found, axis=1)[:, 0]
     errors = changes.std(0, ddof=1) / np.sqrt(len(changes))
     rows = {"torch": theirs, "ONNX Runtime": ours, "difference": ours - theirs, "its standard error": errors}
     return markdown_table(
@@ -84,13 +92,7 @@ def scores(decoders: Decoders, corpus: Corpus) -> str:
     )
 
 
-def _cpu_seconds(run: Callable[[Pieces], object], pieces: Pieces) -> float:
-    start = time.process_time()
-    run(pieces)
-    return time.process_time() - start
-
-
-if __name__ == "__main__":
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("folder", type=Path, help="its export, which is made if it is not there")
@@ -106,3 +108,7 @@ if __name__ == "__main__":
         print(scores(loaded, Corpus(arguments.data, limit=arguments.limit)))
     else:
         print(hardware(), times(loaded, arguments.seconds, arguments.pieces, arguments.rounds), sep="\n\n")
+
+
+if __name__ == "__main__":
+    main()

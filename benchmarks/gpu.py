@@ -34,7 +34,8 @@ def benchmark(target: str, *words: str) -> None:
 def corpus(data: str, device: str) -> None:
     """Ours reads the clips and writes a token set. That of transformers gets them in memory, in the same batches."""
     theirs = MimiModel.from_pretrained("kyutai/mimi").to(device)  # type: ignore[arg-type]
-    ours, rate = lace_hf.load_codec("kyutai/mimi").to(device), theirs.config.sampling_rate
+    ours = lace_hf.load_codec("kyutai/mimi").to(device)
+    rate = theirs.config.sampling_rate
     clips = [torch.from_numpy(clip.audio) for clip in Corpus(data).clips(rate)]
 
     def with_transformers() -> None:
@@ -47,7 +48,9 @@ def corpus(data: str, device: str) -> None:
             lace_hf.tokenize_corpus(data, folder, ours)
 
     times = race({"theirs": with_transformers, "ours": with_ours}, rounds=1)
-    peer, own = (sum(map(len, clips)) / rate / seconds for seconds in times.values())
+    seconds = sum(map(len, clips)) / rate
+    own = seconds / times["ours"]
+    peer = seconds / times["theirs"]
     print(f"Times real time: {own:.0f} against {peer:.0f}, a ratio of {own / peer:.2f}.")
 
 
@@ -64,7 +67,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", help="a folder of speech with its texts")
     parser.add_argument("--device", default="cuda")
-    data, device = vars(parser.parse_args()).values()
+    arguments = parser.parse_args()
+    data = arguments.data
+    device = arguments.device
     if device.startswith("cuda") and not torch.cuda.is_available():
         parser.error("torch finds no CUDA device.")
     print(hardware(device))
@@ -77,7 +82,8 @@ def main() -> None:
     print("\n## A corpus with our defaults: no slower than batches of plain Mimi in transformers\n")
     corpus(data, device)
     with tempfile.TemporaryDirectory() as folder:
-        tokens, output = Path(folder, "tokens"), f"output_dir={Path(folder, 'run')}"
+        tokens = Path(folder, "tokens")
+        output = f"output_dir={Path(folder, 'run')}"
         profile("lace-dac", "model=null", _RANDOM_DAC, f"data.source={data}", output)
         options = "--segmenter dp --num-quantizers 32 --compression-rate 0.7 --anchor-layer 2"
         run(["tokenize", data, str(tokens), *options.split()])

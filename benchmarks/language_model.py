@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from pystoi import stoi
 from torch.nn.utils.rnn import pad_sequence
 from tqdm.auto import tqdm
 from transformers import AutoModelForCausalLM, LlamaConfig, Trainer, TrainingArguments, set_seed
@@ -20,8 +19,6 @@ from lace_hf.evaluation.metrics import MetricModels
 from lace_hf.evaluation.runner import Evaluator
 from lace_hf.evaluation.systems import Codec
 from lace_hf.utils import markdown_table
-
-from .timing import race
 
 
 class Stream(NamedTuple):
@@ -51,7 +48,8 @@ def to_ids(codec: lace_hf.LaceCodecModel, audio: list[torch.Tensor], stream: Str
     ids = []
     for batch in tqdm(torch.stack(audio)[:, None].split(16), leave=False):
         tokens = codec.encode(batch, batched=True, **stream.options)
-        tokens = lace_hf.union_align(tokens) if stream.is_aligned else tokens
+        if stream.is_aligned:
+            tokens = lace_hf.union_align(tokens)
         ids += lace_hf.flatten_tokens(tokens, codec.config.codebook_size)
     return ids
 
@@ -77,8 +75,11 @@ def held_out_bits(training: list[torch.Tensor], held_out: list[torch.Tensor], ep
 
 def with_a_wrong_id(codec: lace_hf.LaceCodecModel, clips: list[torch.Tensor], stream: Stream) -> list[str]:
     """Replace one id in the first quarter of each clip with any other, and compare the second halves."""
-    size, layers, rate = codec.config.codebook_size, stream.options["num_quantizers"], codec.config.sampling_rate
-    random, kept, shifts, stois = np.random.default_rng(0), [], [], []
+    size = codec.config.codebook_size
+    layers = stream.options["num_quantizers"]
+    random = np.random.default_rng(0)
+    kept = []
+    shifts = []
     for clip in tqdm(clips, leave=False):
         (right,) = to_ids(codec, [clip], stream)
         wrong = right.clone()
@@ -89,41 +90,33 @@ def with_a_wrong_id(codec: lace_hf.LaceCodecModel, clips: list[torch.Tensor], st
         half = before.shape[-1] // 2
         kept.append(float((before[..., -half:] == after[..., -half:]).float().mean()))
         shifts.append(abs(after.shape[-1] - before.shape[-1]) / codec.config.frame_rate)
-        halves = [codec.decode(**each).audio_values[0, 0, -len(clip) // 2 :].numpy() for each in tokens]
-        stois.append([stoi(clip[-len(clip) // 2 :].numpy(), audio, rate) for audio in halves])
-    both = " → ".join(f"{mean:.3f}" for mean in np.mean(stois, 0))
-    return [f"{100 * fmean(kept):.0f}", both, f"{1000 * fmean(shifts):.0f}", f"{1000 * max(shifts):.0f}"]
+    return [f"{100 * fmean(kept):.0f}", f"{1000 * fmean(shifts):.0f}", f"{1000 * max(shifts):.0f}"]
 
 
-def ids_per_second(size: int) -> str:
-    """Of flattening and unflattening, on a clip of 1,000 ids."""
-    ids = torch.cat([size * torch.arange(8), torch.randint(8 * size, (992,))])
-    tokens = lace_hf.unflatten_tokens(ids, size, 8)
-    runs = {
-        "Flattening": lambda: lace_hf.flatten_tokens(tokens, size),
-        "Unflattening": lambda: lace_hf.unflatten_tokens(ids, size, 8),
-    }
-    return " ".join(f"{name}: {1e-3 / each:.1f} million ids a second." for name, each in race(runs, 99).items())
-
-
-if __name__ == "__main__":
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("training", help="a folder of speech")
     parser.add_argument("held_out", help="another, by other speakers")
     parser.add_argument("--epochs", type=float, default=1)
     arguments = parser.parse_args()
-    small, rows, harm = lace_hf.load_codec("lace-small"), [], []
-    speech = [
-        list(pieces(Corpus(each), small.config.sampling_rate)) for each in (arguments.training, arguments.held_out)
-    ]
+    codec = lace_hf.load_codec("lace-small")
+    training = list(pieces(Corpus(arguments.training), codec.config.sampling_rate))
+    held_out = list(pieces(Corpus(arguments.held_out), codec.config.sampling_rate))
     evaluator = Evaluator(Corpus(arguments.held_out, limit=24), ["pesq", "mos"], MetricModels())
-    for name, each in STREAMS.items():
-        seen, unseen = (to_ids(small, part, each) for part in speech)
-        scores = evaluator.run(Codec(small, each.options))["metrics"]
-        bits = held_out_bits(seen, unseen, arguments.epochs) / len(unseen)
+    rows = []
+    harm = []
+    for name, stream in STREAMS.items():
+        scores = evaluator.run(Codec(codec, stream.options))["metrics"]
         quality = [f"{scores[metric]['value']:.2f}" for metric in ("pesq", "mos")]
-        rows.append([name, *quality, *(f"{x / PIECE_SECONDS:.0f}" for x in (fmean(map(len, unseen)), bits))])
-        harm.append([name, *with_a_wrong_id(small, speech[1], each)])
+        unseen = to_ids(codec, held_out, stream)
+        bits = held_out_bits(to_ids(codec, training, stream), unseen, arguments.epochs)
+        seconds = len(held_out) * PIECE_SECONDS
+        rows.append([name, *quality, f"{sum(map(len, unseen)) / seconds:.0f}", f"{bits / seconds:.0f}"])
+        harm.append([name, *with_a_wrong_id(codec, held_out, stream)])
     print(markdown_table(["tokens", "PESQ", "MOS (predicted)", "ids/s", "held-out bits/s"], rows), end="\n\n")
-    print(markdown_table(["tokens", "codes kept (%)", "STOI", "mean shift (ms)", "largest (ms)"], harm), end="\n\n")
-    print(f"Trained on {len(speech[0]) * PIECE_SECONDS / 60:.0f} minutes.", ids_per_second(small.config.codebook_size))
+    print(markdown_table(["tokens", "codes kept (%)", "mean shift (ms)", "largest (ms)"], harm), end="\n\n")
+    print(f"Trained on {len(training) * PIECE_SECONDS / 60:.0f} minutes.")
+
+
+if __name__ == "__main__":
+    main()

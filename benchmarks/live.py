@@ -1,19 +1,17 @@
-"""Live coding: the time for each chunk, or with a folder of speech, quality against the length of a chunk."""
+"""Streaming: the time for each chunk, or with a folder of speech, quality against the length of a chunk."""
 
 import argparse
 import inspect
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from transformers import MimiModel
 
 import lace_hf
-from lace_hf.audio.samples import Samples
 from lace_hf.evaluation.corpus import Clip, Corpus
 from lace_hf.evaluation.metrics import MetricModels, Ratio
 from lace_hf.evaluation.report import results_table
@@ -22,22 +20,12 @@ from lace_hf.evaluation.systems import Codec, SystemOutput
 from lace_hf.utils import markdown_table
 
 from .backbones import speech
-from .timing import hardware
+from .timing import hardware, now
 
 _WARM_UP_CHUNKS = 3
 
-
-class Live(NamedTuple):
-    """What came of a clip that was coded live."""
-
-    chunks: list[lace_hf.LaceTokens]
-    audio: Samples
-
-
-def through(codec: lace_hf.LaceCodecModel, clip: torch.Tensor, chunk_seconds: float, **options: Any) -> Live:
-    encoder, decoder = codec.live_encoder(chunk_seconds, **options), codec.live_decoder()
-    chunks = encoder.push(clip) + encoder.flush()
-    return Live(chunks, torch.cat([*map(decoder.push, chunks), decoder.flush()]).cpu().numpy())
+# How to encode a piece of audio, and how to decode one of its chunks.
+Steps = tuple[Callable[[torch.Tensor], list[Any]], Callable[[Any], object]]
 
 
 @dataclass(frozen=True)
@@ -56,21 +44,22 @@ class LiveCodec:
 
     def __call__(self, clip: Clip) -> SystemOutput:
         codec = self.system.codec
-        chunks, audio = through(codec, torch.from_numpy(clip.audio), self.chunk_seconds)
+        encoder = codec.live_encoder(self.chunk_seconds)
+        chunks = encoder.push(torch.from_numpy(clip.audio)) + encoder.flush()
+        decoder = codec.live_decoder()
+        audio = torch.cat([*map(decoder.push, chunks), decoder.flush()]).cpu().numpy()
         frames = [int(each.durations[0, 0].sum()) for each in chunks]
         total = float(np.dot(list(map(codec.bitrate, chunks)), frames))
         return SystemOutput([("", audio)], {"bitrate": Ratio(total, sum(frames))})
 
 
 def quality(codec: lace_hf.LaceCodecModel, corpus: Corpus, folder: Path, lengths: list[float]) -> str:
-    evaluator, offline = Evaluator(corpus, ["mos", "pesq", "stoi"], MetricModels()), Codec(codec, {})
+    evaluator = Evaluator(corpus, ["mos", "pesq", "stoi"], MetricModels())
+    offline = Codec(codec, {})
     systems = {"offline": offline} | {f"chunks of {each:g} s": LiveCodec(offline, each) for each in lengths}
     folder.mkdir(parents=True, exist_ok=True)
     rows = {label: evaluator.run(system, folder / f"{label}.json", label=label) for label, system in systems.items()}
     return results_table(rows, without=["rtf", "frame_rate", "steps", "segments"])
-
-
-Steps = tuple[Callable[[torch.Tensor], list[Any]], Callable[[Any], object]]
 
 
 def our_steps(codec: lace_hf.LaceCodecModel, chunk_seconds: float, **options: Any) -> Steps:
@@ -80,7 +69,8 @@ def our_steps(codec: lace_hf.LaceCodecModel, chunk_seconds: float, **options: An
 def transformers_steps(model: Any) -> Steps:
     """With every cache that `MimiModel` has. Its decoder has none for its convolutions."""
     suffix = "cache" if "encoder_cache" in inspect.signature(model.encode).parameters else "past_key_values"
-    encoding, decoding = dict.fromkeys([f"encoder_{suffix}", "padding_cache"]), dict.fromkeys([f"decoder_{suffix}"])
+    encoding = dict.fromkeys([f"encoder_{suffix}", "padding_cache"])
+    decoding = dict.fromkeys([f"decoder_{suffix}"])
     model.config.use_cache = True
 
     def encode(samples: torch.Tensor) -> list[torch.Tensor]:
@@ -101,12 +91,13 @@ def times(contenders: dict[str, Steps], chunk_seconds: float, count: int) -> Ite
     spent: dict[str, tuple[list[float], list[float]]] = {name: ([], []) for name in contenders}
     for samples in speech(chunk_seconds * (count + _WARM_UP_CHUNKS))[0, 0].chunk(count + _WARM_UP_CHUNKS):
         for name, (encode, decode) in contenders.items():
-            start = time.perf_counter()
+            start = now()
             chunks = encode(samples)
-            middle = time.perf_counter()
-            list(map(decode, chunks))
+            middle = now()
+            for chunk in chunks:
+                decode(chunk)
             spent[name][0].append(middle - start)
-            spent[name][1].append(time.perf_counter() - middle)
+            spent[name][1].append(now() - middle)
     for name, sides in spent.items():
         figures = (1000 * np.percentile(side[_WARM_UP_CHUNKS:], [50, 99]) for side in sides)
         yield [f"{1000 * chunk_seconds:.0f}", name, *(f"{median:.0f} ({worst:.0f})" for median, worst in figures)]
@@ -124,7 +115,7 @@ def speed(codec: lace_hf.LaceCodecModel, lengths: list[float], count: int) -> st
     return f"{hardware()}\n\n{markdown_table(headings, rows)}"
 
 
-if __name__ == "__main__":
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="kyutai/mimi")
     parser.add_argument("--chunk-seconds", type=float, nargs="+", default=[0.08, 0.32], help="whole frames")
@@ -138,3 +129,7 @@ if __name__ == "__main__":
         print(quality(model, clips, Path(arguments.quality[1]), arguments.chunk_seconds))
     else:
         print(speed(model, arguments.chunk_seconds, arguments.chunks))
+
+
+if __name__ == "__main__":
+    main()

@@ -122,7 +122,7 @@ def steady(arguments: argparse.Namespace) -> Iterator[list[str]]:
         yield [str(level), *(f"{100 * bitrate / cap:.0f}%" for bitrate in bitrates)]
 
 
-if __name__ == "__main__":
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="kyutai/mimi")
     parser.add_argument("--seed", type=int, default=1)
@@ -142,3 +142,7 @@ if __name__ == "__main__":
     parsed = parser.parse_args()
     headings, *rows = parsed.job(parsed)
     print(markdown_table(headings, rows))
+
+
+if __name__ == "__main__":
+    main()

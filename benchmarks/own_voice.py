@@ -38,7 +38,8 @@ def split(rows: Iterable[Row]) -> tuple[list[Row], list[Row]]:
     """Clips with texts up to five minutes, in a fixed random order, and the other clips with texts."""
     clips = [row for row in rows if row["text_normalized"]]
     clips = [clips[index] for index in np.random.default_rng(0).permutation(len(clips))]
-    count = int((np.cumsum([len(read_mono(row["audio"], RATE)) for row in clips]) <= TRAINING_SECONDS * RATE).sum())
+    ends = np.cumsum([len(read_mono(row["audio"], RATE)) for row in clips])
+    count = int(np.searchsorted(ends, TRAINING_SECONDS * RATE, side="right"))
     if not 0 < count < len(clips):
         raise ValueError(f"The speaker needs over {TRAINING_SECONDS} s of clips with texts.")
     return clips[:count], clips[count:]
@@ -48,17 +49,19 @@ def write_folder(rows: list[Row], folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     names = [Path(shutil.copy(row["audio"]["path"], folder)).name for row in rows]
     with (folder / "metadata.csv").open("w", encoding="utf-8", newline="") as file:
-        csv.writer(file).writerows(
-            [("file_name", "text"), *zip(names, (r["text_normalized"] for r in rows), strict=True)]
-        )
+        table = csv.writer(file)
+        table.writerow(["file_name", "text"])
+        table.writerows(zip(names, (row["text_normalized"] for row in rows), strict=True))
 
 
 class Comparison:
     """Scores a model's speech against the held-out clips of `speaker`, and against those of each other speaker."""
 
     def __init__(self, clips: dict[str, list[Row]], speaker: str, models: MetricModels) -> None:
-        self.speaker, self.voice = speaker, VoiceSimilarity(models)
-        self.words, self.mos = WordErrors(models), DistillMos(models)
+        self.speaker = speaker
+        self.voice = VoiceSimilarity(models)
+        self.words = WordErrors(models)
+        self.mos = DistillMos(models)
         self.voices = {
             name: self._mean_voice(read_mono(row["audio"], RATE) for row in rows)
             for name, rows in tqdm(clips.items(), "Speakers", leave=False)
@@ -70,7 +73,8 @@ class Comparison:
         errors, words = np.sum([self.words(pair) for pair in tqdm(pairs, "Listening", leave=False)], 0)
         own = self._mean_voice(spoken)
         others = {name: float(own @ voice) for name, voice in self.voices.items()}
-        alike, nearest = others.pop(self.speaker), max(others, key=others.__getitem__)
+        alike = others.pop(self.speaker)
+        nearest = max(others, key=others.__getitem__)
         mos = fmean(self.mos(pair).total for pair in pairs)
         return [f"{alike:.3f}", f"{others[nearest]:.3f} ({nearest})", f"{errors / words:.1f}", f"{mos:.2f}"]
 
@@ -94,7 +98,8 @@ def main() -> None:
     training, held_out = split(by_speaker[arguments.speaker])
     write_folder(training, arguments.folder / "clips")
     places = [f"data.source={arguments.folder / 'clips'}", f"output_dir={arguments.folder / 'run'}"]
-    recipe, start = read_recipe(TTSRecipe, RECIPE, [*places, *arguments.overrides]), time.perf_counter()
+    recipe = read_recipe(TTSRecipe, RECIPE, [*places, *arguments.overrides])
+    start = time.perf_counter()
     tuned = train(recipe, lambda: TTSTask(recipe))
     print(f"{len(training)} clips took {(time.perf_counter() - start) / 60:.1f} minutes. {len(held_out)} are held out.")
 

@@ -62,7 +62,7 @@ def time(codec: lace_hf.LaceCodecModel, clips: list[Clip]) -> Iterator[list[str]
         yield [name, f"{seconds:.2f}"]
 
 
-if __name__ == "__main__":
+def main() -> None:
     jobs = {job.__name__: job for job in (files, levels, time)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=jobs)
@@ -70,6 +70,11 @@ if __name__ == "__main__":
     parser.add_argument("--model", default="kyutai/mimi")
     parser.add_argument("--limit", type=int, help="take this many clips, spread evenly")
     arguments = parser.parse_args()
-    model, corpus = lace_hf.load_codec(arguments.model), Corpus(arguments.data, limit=arguments.limit)
+    model = lace_hf.load_codec(arguments.model)
+    corpus = Corpus(arguments.data, limit=arguments.limit)
     headings, *rows = jobs[arguments.what](model, list(corpus.clips(model.config.sampling_rate)))
     print(markdown_table(headings, rows))
+
+
+if __name__ == "__main__":
+    main()

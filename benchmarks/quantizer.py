@@ -15,7 +15,10 @@ from lace_hf.utils import markdown_table
 
 from .timing import hardware, race
 
-LAYERS, SIZE, DIM, MAX_DURATION = 32, 1024, 512, 4
+LAYERS = 32
+SIZE = 1024
+DIM = 512
+MAX_DURATION = 4
 
 
 def bare_rvq(latents: torch.Tensor, codebooks: torch.Tensor, half_norms: torch.Tensor) -> torch.Tensor:
@@ -36,7 +39,8 @@ def torch_dp(frames: torch.Tensor, count: int) -> list[int]:
             energies[size:] - energies[:-size] - (sums[size:] - sums[:-size]).square().sum(-1) / size
         )
     starts = (torch.arange(len(frames) + 1) - torch.arange(1, MAX_DURATION + 1)[:, None]).clamp(min=0).to(frames.device)
-    best, choices = torch.where(torch.arange(len(frames) + 1) == 0, 0, torch.inf).to(frames), []
+    best = torch.where(torch.arange(len(frames) + 1) == 0, 0, torch.inf).to(frames)
+    choices = []
     for _ in range(count):
         best, choice = (best[starts] + costs).min(0)
         choices.append(choice)
@@ -47,7 +51,8 @@ def torch_dp(frames: torch.Tensor, count: int) -> list[int]:
 
 
 def ten_seconds(device: str, rounds: int) -> str:
-    latents, codebooks = torch.randn(1, 750, DIM, device=device), 0.2 * torch.randn(LAYERS, SIZE, DIM, device=device)
+    latents = torch.randn(1, 750, DIM, device=device)
+    codebooks = 0.2 * torch.randn(LAYERS, SIZE, DIM, device=device)
     lace = partial(lace_hf.quantize, latents, codebooks, compression_rate=0.3)
     contenders: dict[str, Callable[[], object]] = {
         "bare RVQ": partial(bare_rvq, latents[0], codebooks, codebooks.square().sum(-1) / 2),
@@ -59,7 +64,8 @@ def ten_seconds(device: str, rounds: int) -> str:
 
 
 def training_batch(device: str, rounds: int) -> str:
-    residuals, lengths = torch.randn(LAYERS, 16, 75, DIM, device=device), np.full(16, 75)
+    residuals = torch.randn(LAYERS, 16, 75, DIM, device=device)
+    lengths = np.full(16, 75)
     counts = segment_counts(np.random.default_rng(0).uniform(0.25, 1, (LAYERS, 16)), lengths, MAX_DURATION)
 
     def ours() -> list[np.ndarray]:
@@ -71,7 +77,8 @@ def training_batch(device: str, rounds: int) -> str:
         return [list(map(torch_dp, layer, each)) for layer, each in zip(residuals, counts, strict=True)]
 
     found = [np.diff(item.nonzero()[0], prepend=-1).tolist() for ends in ours() for item in ends.reshape(16, -1)]
-    agreement = np.mean([a == b for a, b in zip(found, (item for layer in baseline() for item in layer), strict=True)])
+    expected = [item for layer in baseline() for item in layer]
+    agreement = np.mean([a == b for a, b in zip(found, expected, strict=True)])
     seconds = race({"torch DP": baseline, "ours": ours}, rounds)
     rows = ([name, f"{1000 * each:.1f}", f"{seconds['torch DP'] / each:.1f}"] for name, each in seconds.items())
     table = markdown_table(["segmenting 16 × 1 s, 32 layers", "ms", "times faster"], rows)
@@ -80,7 +87,8 @@ def training_batch(device: str, rounds: int) -> str:
 
 def penalized_dp(frames: int) -> Callable[[], object]:
     """The penalized programme alone, on a table of random costs."""
-    costs, lengths = np.random.default_rng(0).random((MAX_DURATION, frames)), np.array([frames])
+    costs = np.random.default_rng(0).random((MAX_DURATION, frames))
+    lengths = np.array([frames])
     return partial(cheapest_ends, costs, Plan(lengths, np.ones(frames, bool), lengths, MAX_DURATION, 0.5))
 
 
@@ -94,7 +102,7 @@ def peak_bytes(run: Callable[[], object]) -> int:
     return peak
 
 
-def penalized_growth(device: str, rounds: int) -> str:
+def penalized_growth(rounds: int) -> str:
     runs = {str(frames): penalized_dp(frames) for frames in (10**4, 10**5, 10**6)}
     rows = (
         [f"{int(n):,}", f"{1e9 * seconds / int(n):.0f}", f"{peak_bytes(runs[n]) / int(n):.0f}"]
@@ -103,12 +111,17 @@ def penalized_growth(device: str, rounds: int) -> str:
     return markdown_table(["frames of the penalized DP", "ns per frame", "bytes per frame"], rows)
 
 
-if __name__ == "__main__":
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--rounds", type=int, default=9)
     arguments = parser.parse_args()
     torch.manual_seed(0)
     print(hardware(arguments.device))
-    for benchmark in (ten_seconds, training_batch, penalized_growth):
-        print("\n" + benchmark(arguments.device, arguments.rounds))
+    print("\n" + ten_seconds(arguments.device, arguments.rounds))
+    print("\n" + training_batch(arguments.device, arguments.rounds))
+    print("\n" + penalized_growth(arguments.rounds))
+
+
+if __name__ == "__main__":
+    main()

@@ -5,6 +5,7 @@ import io
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import soundfile
 
@@ -31,7 +32,9 @@ class ThroughFile:
         return self.system.describe() | {"kind": "file"}
 
     def __call__(self, clip: Clip) -> SystemOutput:
-        source, packed, decoded = io.BytesIO(), io.BytesIO(), io.BytesIO()
+        source = io.BytesIO()
+        packed = io.BytesIO()
+        decoded = io.BytesIO()
         soundfile.write(source, clip.audio, self.sampling_rate, "FLOAT", format="wav")
         lace_hf.encode_file(io.BytesIO(source.getvalue()), packed, self.system.codec, **self.system.options)
         lace_hf.decode_file(io.BytesIO(packed.getvalue()), decoded, self.system.codec)
@@ -45,12 +48,16 @@ def systems(codec: lace_hf.LaceCodecModel, depths: list[int]) -> Iterator[tuple[
     for depth in depths:
         kbps = depth * config.frame_rate * bit_width(config.codebook_size) / 1000
         plain = {"compression_rate": 1, "num_quantizers": depth}
-        settings = {"plain": plain, "plain with the beam": plain | {"beam_size": config.beam_size}}
-        for name, options in (settings | {"LACE": {"bandwidth": kbps, "vbr": False}}).items():
-            yield f"{name} at {kbps:g}", ThroughFile(Codec(codec, dict(options)))
+        settings: dict[str, dict[str, Any]] = {
+            "plain": plain,
+            "plain with the beam": plain | {"beam_size": config.beam_size},
+            "LACE": {"bandwidth": kbps, "vbr": False},
+        }
+        for name, options in settings.items():
+            yield f"{name} at {kbps:g}", ThroughFile(Codec(codec, options))
 
 
-if __name__ == "__main__":
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", help="a folder of audio, or LibriTTS")
     parser.add_argument("folder", type=Path, help="for each row's numbers; an interrupted run resumes from them")
@@ -68,3 +75,7 @@ if __name__ == "__main__":
         for label, system in systems(lace_hf.load_codec(arguments.model), arguments.depths)
     }
     print(results_table(rows))
+
+
+if __name__ == "__main__":
+    main()

@@ -16,7 +16,7 @@ METRICS = {"voice_similarity": VoiceSimilarity, "speaker_similarity": SpeakerSim
 
 
 def equal_error(same: np.ndarray, different: np.ndarray) -> tuple[float, float]:
-    """The threshold that rejects as large a share of `same` as it accepts of `different`, and that share."""
+    """The threshold that rejects as large a fraction of `same` as it accepts of `different`, and that fraction."""
     thresholds = np.sort(np.concatenate([same, different]))
     rejected = np.searchsorted(np.sort(same), thresholds) / len(same)
     accepted = 1 - np.searchsorted(np.sort(different), thresholds) / len(different)
@@ -25,13 +25,17 @@ def equal_error(same: np.ndarray, different: np.ndarray) -> tuple[float, float]:
 
 
 def separation(data: str, split: str | None, limit: int | None, metric: str) -> str:
-    scorer, corpus = METRICS[metric](MetricModels()), Corpus(data, split, limit)
+    scorer = METRICS[metric](MetricModels())
+    corpus = Corpus(data, split, limit)
     clips = tqdm(corpus.clips(RATE), total=len(corpus.rows), leave=False, unit="clip")
     names, vectors = zip(*((clip.speaker_id, scorer.embed(clip.audio, RATE)) for clip in clips), strict=True)
-    speakers, embeddings = np.array(names), torch.stack(vectors).numpy()
-    cosines, is_same = embeddings @ embeddings.T, speakers[:, None] == speakers
+    speakers = np.array(names)
+    embeddings = torch.stack(vectors).numpy()
+    cosines = embeddings @ embeddings.T
+    is_same = speakers[:, None] == speakers
     is_pair = np.tri(len(speakers), k=-1, dtype=bool)
-    same, different = cosines[is_pair & is_same], cosines[is_pair & ~is_same]
+    same = cosines[is_pair & is_same]
+    different = cosines[is_pair & ~is_same]
     if len(same) == 0 or len(different) == 0:
         raise SystemExit("It takes two speakers, and two clips of one of them.")
     threshold, error = equal_error(same, different)
@@ -47,10 +51,14 @@ def separation(data: str, split: str | None, limit: int | None, metric: str) -> 
     return markdown_table(cells, [cells.values()])
 
 
-if __name__ == "__main__":
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", help="a folder of speech, or LibriTTS")
     parser.add_argument("--split", help="of LibriTTS, or a subfolder")
     parser.add_argument("--limit", type=int, help="take this many clips, spread evenly")
     parser.add_argument("--metric", choices=list(METRICS), default="voice_similarity")
     print(separation(**vars(parser.parse_args())))
+
+
+if __name__ == "__main__":
+    main()

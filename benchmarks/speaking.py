@@ -32,23 +32,28 @@ def time_to_say(processor: lace_hf.LaceLMProcessor, name: str, text: str, sequen
     return [generated - start, time.process_time() - generated]
 
 
-if __name__ == "__main__":
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("calls", help="a folder of calls with their texts; the shortest is timed")
     parser.add_argument("--split", help="a subfolder")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     arguments = parser.parse_args()
-    mimi, rows = lace_hf.load_codec("kyutai/mimi"), []
+    mimi = lace_hf.load_codec("kyutai/mimi")
+    rows = []
     rate = mimi.config.sampling_rate
     calls = sorted(Corpus(arguments.calls, arguments.split).clips(rate), key=lambda clip: len(clip.audio))
-    texts, clips = [call.text for call in calls], [call.audio for call in calls]
+    texts = [call.text for call in calls]
+    clips = [call.audio for call in calls]
     for name, options in OPTIONS.items():
         processor = lace_hf.LaceLMProcessor.from_codec(mimi, arguments.model, **options)
         ids = processor(texts, clips, rate, output_labels=True, padding=False)["input_ids"]
         seconds = time_to_say(processor, arguments.model, texts[0], torch.tensor(ids[0]))
         rows.append([name, f"{sum(map(len, ids)):,}", f"{len(ids[0]):,}", *(f"{each:.1f}" for each in seconds)])
     print(markdown_table(["ids", "training tokens", "of the timed call", "generating (CPU s)", "decoding"], rows))
-    print(
-        f"\n{len(calls)} calls of {sum(map(len, clips)) / rate:.0f} s, and a timed one of {len(clips[0]) / rate:.0f} s."
-    )
+    durations = [len(clip) / rate for clip in clips]
+    print(f"\n{len(calls)} calls of {sum(durations):.0f} s, and a timed one of {durations[0]:.0f} s.")
     print(hardware())
+
+
+if __name__ == "__main__":
+    main()

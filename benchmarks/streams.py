@@ -2,13 +2,11 @@
 
 import argparse
 import functools
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from statistics import median
 from typing import Any
 
 import numpy as np
-import torch
 
 import lace_hf
 from lace_hf.cli.flags import add_device
@@ -27,9 +25,11 @@ def separately(make: Callable[[], Any], streams: int) -> Push:
     return lambda pieces: {key: coders[key].push(piece) for key, piece in pieces.items()}
 
 
-def row(codec: lace_hf.LaceCodecModel, arguments: argparse.Namespace, pausing: float, **options: Any) -> Iterator[str]:
+def row(codec: lace_hf.LaceCodecModel, arguments: argparse.Namespace, pausing: float, **options: Any) -> list[str]:
     """Each stream starts elsewhere in the speech, and sits out this fraction of the pushes. The sides take turns."""
-    streams, seconds, chunks = arguments.streams, arguments.chunk_seconds, arguments.chunks + _WARM_UP_CHUNKS
+    streams = arguments.streams
+    seconds = arguments.chunk_seconds
+    chunks = arguments.chunks + _WARM_UP_CHUNKS
     sides: dict[str, tuple[Push, Push]] = {
         "together": (codec.live_encoders(streams, seconds, **options).push, codec.live_decoders(streams).push),
         "separate": (
@@ -37,32 +37,42 @@ def row(codec: lace_hf.LaceCodecModel, arguments: argparse.Namespace, pausing: f
             separately(codec.live_decoder, streams),
         ),
     }
-    # On a CPU, a process's own time is not upset by others.
-    clock = time.process_time if codec.device.type == "cpu" and torch.get_num_threads() == 1 else now
-    audio, random, size = speech(20)[0, 0], np.random.default_rng(0), round(seconds * codec.config.sampling_rate)
-    spent: dict[tuple[int, str], list[float]] = {(stage, name): [] for stage in (0, 1) for name in sides}
-    worst, is_same = 0.0, list[bool]()
+    audio = speech(20)[0, 0]
+    size = round(seconds * codec.config.sampling_rate)
+    random = np.random.default_rng(0)
+    encoding: dict[str, list[float]] = {name: [] for name in sides}
+    decoding: dict[str, list[float]] = {name: [] for name in sides}
+    is_same = []
+    errors = []
     for chunk in range(chunks):
         keys = np.flatnonzero(random.random(streams) >= pausing).tolist()
-        pieces, tokens, outputs = {key: audio.roll(-9973 * key - chunk * size)[:size] for key in keys}, [], []
+        pieces = {key: audio.roll(-9973 * key - chunk * size)[:size] for key in keys}
+        tokens = {}
+        decoded = {}
         for name, (encode, decode) in sides.items():
-            start, coded, middle = clock(), encode(pieces), clock()
-            tokens.append({key: own[0] for key, own in coded.items() if own})
-            outputs.append(decode(tokens[0]))
-            spent[0, name].append(middle - start)
-            spent[1, name].append(clock() - middle)
-        is_same += [own.audio_codes.equal(tokens[0][key].audio_codes) for key, own in tokens[1].items()]
-        worst = max(
-            [worst, *(float((outputs[0][key] - own).abs().max()) for key, own in outputs[1].items() if len(own))]
-        )
-    for stage in (0, 1):
-        together, separate = (1000 * median(spent[stage, name][_WARM_UP_CHUNKS:]) for name in sides)
-        yield f"{together:.0f} / {separate:.0f} = {together / separate:.2f}"
-    yield f"{sum(is_same)} of {len(is_same)}"
-    yield f"{worst:.0e}"
+            start = now()
+            coded = encode(pieces)
+            middle = now()
+            tokens[name] = {key: own[0] for key, own in coded.items() if own}
+            # Both sides decode the same tokens, so that their samples can be compared.
+            decoded[name] = decode(tokens["together"])
+            decoding[name].append(now() - middle)
+            encoding[name].append(middle - start)
+        for key, own in tokens["separate"].items():
+            is_same.append(own.audio_codes.equal(tokens["together"][key].audio_codes))
+        for key, own in decoded["separate"].items():
+            if len(own):
+                errors.append(float((decoded["together"][key] - own).abs().max()))
+    return [_ratio(encoding), _ratio(decoding), f"{sum(is_same)} of {len(is_same)}", f"{max(errors, default=0):.0e}"]
 
 
-if __name__ == "__main__":
+def _ratio(seconds: dict[str, list[float]]) -> str:
+    together = 1000 * median(seconds["together"][_WARM_UP_CHUNKS:])
+    separate = 1000 * median(seconds["separate"][_WARM_UP_CHUNKS:])
+    return f"{together:.0f} / {separate:.0f} = {together / separate:.2f}"
+
+
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="kyutai/mimi")
     parser.add_argument("--streams", type=int, default=16)
@@ -76,16 +86,10 @@ if __name__ == "__main__":
         ["8 plain layers", *row(model, arguments, 0, compression_rate=1, num_quantizers=8)],
         ["the defaults, and a tenth of the streams pause", *row(model, arguments, 0.1)],
     ]
+    headings = ["options", "encoding, ms: together / separate", "decoding", "chunks with the same codes"]
     print(hardware(str(model.device)))
-    print(
-        markdown_table(
-            [
-                "options",
-                "encoding, ms: together / separate",
-                "decoding",
-                "chunks with the same codes",
-                "largest error in a sample",
-            ],
-            rows,
-        )
-    )
+    print(markdown_table([*headings, "largest error in a sample"], rows))
+
+
+if __name__ == "__main__":
+    main()

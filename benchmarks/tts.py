@@ -2,7 +2,6 @@
 
 import argparse
 import itertools
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -15,7 +14,7 @@ import lace_hf
 from lace_hf.tts.sequences import Decoded
 from lace_hf.utils import markdown_table
 
-from .timing import hardware, race
+from .timing import hardware, now, race
 
 TEXT = "Each layer of the codec decides for itself which frames belong together."
 # Cycles of durations that give these segments per second, at 75 frames/s.
@@ -51,17 +50,19 @@ def never_end(model: lace_hf.LaceTTSForCausalLM) -> None:
 @contextmanager
 def steered(model: lace_hf.LaceTTSForCausalLM, durations: list[int]) -> Iterator[list[float]]:
     """Make the model speak at a set rate and never end. Yields the start and end times of its decoder's calls."""
-    cycle, marks = itertools.cycle(durations), []
+    cycle = itertools.cycle(durations)
+    marks = []
     never_end(model)
     choices = torch.eye(model.max_duration, device=model.device)
     predict_steps = model.predict_steps
 
     def timed_steps(*inputs: Any) -> Decoded:
-        logits = (decoded := predict_steps(*inputs)).logits
-        marks.append(time.perf_counter())
-        return decoded._replace(logits=logits._replace(durations=logits.durations + 1e4 * choices[next(cycle) - 1]))
+        decoded = predict_steps(*inputs)
+        marks.append(now())
+        forced = decoded.logits.durations + 1e4 * choices[next(cycle) - 1]
+        return decoded._replace(logits=decoded.logits._replace(durations=forced))
 
-    hook = model.decoder.register_forward_pre_hook(lambda *_: marks.append(time.perf_counter()))
+    hook = model.decoder.register_forward_pre_hook(lambda *_: marks.append(now()))
     model.predict_steps = timed_steps  # type: ignore[method-assign,assignment]
     yield marks
     hook.remove()
@@ -70,22 +71,21 @@ def steered(model: lace_hf.LaceTTSForCausalLM, durations: list[int]) -> Iterator
 
 def generation(model: lace_hf.LaceTTSForCausalLM, seconds: float) -> str:
     """On a CPU, where a call's time is the time of its work."""
-    inputs, rows = model.config.processor()(TEXT, 0.1 * torch.randn(72_000), 24_000), []
+    inputs = model.config.processor()(TEXT, 0.1 * torch.randn(72_000), 24_000)
+    rows = []
+    # The first run only warms up.
     for rate, durations in {0.0: [4], **RATES}.items():
         with steered(model, durations) as marks:
-            start = time.perf_counter()
+            start = now()
             output = model.generate(**inputs, max_new_tokens=max(round(seconds * rate), 1), seed=0)
-            elapsed = time.perf_counter() - start
+            elapsed = now() - start
         # The first two marks are those of the prompt.
-        inside, whole = sum(marks[3::2]) - sum(marks[2::2]), marks[-1] - marks[1]
+        inside = sum(marks[3::2]) - sum(marks[2::2])
+        whole = marks[-1] - marks[1]
         spoken = len(output["audio"][0]) / 24_000
+        steps = len(marks) // 2 - 1
         rows.append(
-            [
-                f"{rate:g}",
-                f"{elapsed / spoken:.2f}",
-                f"{2000 * inside / (len(marks) - 2):.1f}",
-                f"{whole / inside - 1:.1%}",
-            ]
+            [f"{rate:g}", f"{elapsed / spoken:.2f}", f"{1000 * inside / steps:.1f}", f"{whole / inside - 1:.1%}"]
         )
     return markdown_table(["segments/s", "real-time factor", "ms per bare step", "the loop adds"], rows[1:])
 
@@ -100,7 +100,7 @@ def compiled_generation(model: lace_hf.LaceTTSForCausalLM, seconds: float) -> st
     return markdown_table(["segments/s", "real-time factor, compiled"], rows)
 
 
-if __name__ == "__main__":
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu", help="a GPU is timed with the compiled step, in bfloat16")
     parser.add_argument("--seconds", type=float, default=4.0, help="of speech to generate at each rate")
@@ -113,3 +113,7 @@ if __name__ == "__main__":
     else:
         tts.bfloat16().codec.float()
         print(compiled_generation(tts, arguments.seconds))
+
+
+if __name__ == "__main__":
+    main()
