@@ -7,19 +7,23 @@ import json
 import tempfile
 import time
 from collections.abc import Callable, Sized
+from contextlib import suppress
 from pathlib import Path
+from unittest.mock import patch
 
 import datasets
 
 from lace_hf.cli.main import run
+from lace_hf.data.batches import ClipCoder
 from lace_hf.data.speech import load_speech
-from lace_hf.data.token_sets import read_tokens
+from lace_hf.data.token_sets import read_tokens, tokenize_corpus
 from lace_hf.utils import markdown_table
 
 from .memory import write_minutes
 from .timing import hardware, in_new_processes, peak_megabytes
 
 SPANS_PER_RECORDING = 100
+SPAN_SECONDS = 5.25
 TEXT = "The birch canoe slid on the smooth planks, and then it sank in the river."
 
 
@@ -37,13 +41,13 @@ def write_manifests(folder: Path, rows: int) -> None:
             path = folder / f"{number:06}.flac"
             if not start:
                 path.touch()
-            labels = {"duration": 5.25, "speaker": str(number), "text": TEXT}
+            labels = {"duration": SPAN_SECONDS, "speaker": str(number), "text": TEXT}
             print(json.dumps({"audio_filepath": str(path), "offset": start} | labels), file=nemo)
-            print(f'{path.name},{start},5.25,{number},"{TEXT}"', file=table)
+            print(f'{path.name},{start},{SPAN_SECONDS},{number},"{TEXT}"', file=table)
             source = {"type": "file", "channels": [0], "source": str(path)}
             sizes = {"sampling_rate": 16_000, "num_samples": 10_400_000, "duration": 650.0}
             part = {"id": str(row), "recording_id": str(number), "start": 0.0, "channel": 0} | labels
-            cut = {"id": str(row), "start": start, "duration": 5.25, "channel": 0, "supervisions": [part]}
+            cut = {"id": str(row), "start": start, "duration": SPAN_SECONDS, "channel": 0, "supervisions": [part]}
             recording = {"id": str(number), "sources": [source]} | sizes
             print(json.dumps(cut | {"recording": recording, "type": "MonoCut"}), file=cuts)
 
@@ -83,6 +87,24 @@ def opening(scratch: Path, arguments: argparse.Namespace) -> str:
     return markdown_table(["reader", "file", "rows", "CPU seconds", "added MB"], results)
 
 
+def measure_start(manifest: Path, shard: str) -> list[str]:
+    """A shard is stopped when it is about to code its first file, which includes the imports of a new process."""
+    with patch.object(ClipCoder, "rows", side_effect=InterruptedError), suppress(InterruptedError):
+        tokenize_corpus(manifest, manifest.with_name("tokens"), "lace-small", shard=shard)
+    return [shard, f"{time.process_time():.1f}", f"{peak_megabytes():,.0f}"]
+
+
+def starting(scratch: Path, arguments: argparse.Namespace) -> str:
+    """Start the first shard of a large manifest, which plans the files, and then another, which follows the plan."""
+    results = []
+    for rows in arguments.rows:
+        folder = Path(tempfile.mkdtemp(dir=scratch))
+        write_manifests(folder, rows)
+        shards = in_new_processes(measure_start, [(folder / "nemo.json", shard) for shard in ("0/64", "63/64")])
+        results += [[f"{rows:,}", f"{rows * SPAN_SECONDS / 3600:,.0f}", *each] for each in shards]
+    return markdown_table(["rows", "hours", "shard", "CPU seconds", "peak MB"], results)
+
+
 def clips(scratch: Path, arguments: argparse.Namespace) -> str:
     """Tokenize a corpus that lists a folder's clips several times over."""
     speech = load_speech(arguments.data)
@@ -113,10 +135,13 @@ def _tokenizing(folders: list[Path], arguments: argparse.Namespace, *more: str) 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(required=True)
-    parsers = {each: commands.add_parser(each.__name__, help=each.__doc__) for each in (opening, clips, recording)}
+    parsers = {
+        each: commands.add_parser(each.__name__, help=each.__doc__) for each in (opening, starting, clips, recording)
+    }
     for each, own in parsers.items():
         own.set_defaults(measure=each)
     parsers[opening].add_argument("--rows", type=int, default=1_000_000)
+    parsers[starting].add_argument("--rows", type=int, nargs="+", default=[100_000, 1_000_000])
     parsers[clips].add_argument("data", help="a folder of audio")
     parsers[clips].add_argument("--copies", type=int, nargs="+", default=[1, 10])
     parsers[clips].add_argument("--seconds", type=float, help="take only the start of each clip, to save time")

@@ -51,6 +51,15 @@ def processes() -> "PartialState | _Alone":
     return PartialState(cpu=not _may_use_gpu(), timeout=PATIENCE)
 
 
+def launched_rank() -> tuple[int, int]:
+    """This process's number among those that a launcher started, and how many they are. It waits for none of them."""
+    with needs_extra("train"):
+        from accelerate.utils import get_cpu_distributed_information
+
+    launched = get_cpu_distributed_information()
+    return launched.rank, launched.world_size
+
+
 def choose_device(name: str | None = None) -> "torch.device":
     """The device that is named, or else the GPU that `accelerate launch` gives this process, or else the CPU.
 

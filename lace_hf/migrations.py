@@ -108,35 +108,27 @@ def upgrade_file_settings(settings: Stored, encoding_digest: str, decoding_diges
 
 FLAT_IDS_UPGRADE = "`lace tokenize FOLDER --flat` rewrites the ids of a token set that lace-hf 0.2 made."
 
-EARLIER_COLUMNS: tuple[dict[str, str], ...] = (
-    {"text": ""},
-    {"speaker_id": ""},
-    {"text": "", "speaker_id": ""},
-    {"audio": ""},
-)
-"""0.1 and 0.2 overlooked the texts or the speakers of some corpora, and took others for plain folders."""
-
 
 def upgrade_token_record(record: Stored) -> dict[str, Any]:
     """A token set's record, with the values that its release meant for the keys that came later."""
     later = {
         "batched": False,
-        "streamed": False,
+        "max_seconds": None,
+        "columns": {},
         "vocab_size": None,
         "ids_version": 1 if record.get("vocab_size") else None,
         "vbr_version": 1 if record["options"].get("vbr") else None,
     }
-    return {**later, **record}
+    upgraded = {**later, **record}
+    if isinstance(count := record["files"], int):  # Before version 3, the files went by their number.
+        total = "" if record.get("streamed") else f"-of-{count:05}"
+        upgraded["files"] = [f"data/train-{number:05}{total}.parquet" for number in range(count)]
+    return {key: value for key, value in upgraded.items() if key not in ("streamed", "file_starts")}
 
 
 def token_set_fault(record: Stored) -> str | None:
     """Why a token set with this upgraded record cannot go on, if it cannot."""
     return _LOST_QUIET_SOUND if record["vbr_version"] == 1 else None
-
-
-def may_have_earlier_columns(record: Stored) -> bool:
-    """Whether a token set is from 0.1 or 0.2, and so may have read its corpus by one of the `EARLIER_COLUMNS`."""
-    return "max_seconds" not in record
 
 
 def is_recorded_as(recorded: Stored, options: Stored) -> bool:

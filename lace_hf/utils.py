@@ -77,6 +77,11 @@ def differing_keys(one: Mapping[str, Any], other: Mapping[str, Any]) -> Iterator
             yield key
 
 
+def counted(count: int, thing: str) -> str:
+    """Such as `1 clip` or `2,000 clips`."""
+    return f"{count:,} {thing}{'' if count == 1 else 's'}"
+
+
 def escape(text: object) -> str:
     """Text that Markdown shows as it is, on one line, in a table too."""
     return re.sub(r"([\\`*_\[\]<>|&~$#!])", r"\\\1", " ".join(str(text).split()))

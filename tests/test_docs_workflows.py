@@ -3,9 +3,8 @@
 import multiprocessing
 import os
 import re
-import sys
 from concurrent.futures import ProcessPoolExecutor
-from unittest.mock import Mock, patch
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -67,8 +66,7 @@ def test_the_onnx_guide_runs_and_decodes_without_torch_as_the_codec_does(reader,
 
 
 @pytest.mark.parametrize("page", RESULTS, ids=name_of)
-def test_the_commands_of_a_result_are_accepted(page, monkeypatch):
-    monkeypatch.setitem(sys.modules, "ai_edge_litert.interpreter", Mock())  # Lyra's runtime is in no extra.
+def test_the_commands_of_a_result_are_accepted(page):
     assert {language for language, _ in blocks(page)} == {"sh"}
     for words in command_lines("".join(text for _, text in blocks(page))):
         words = ["cpu" if word == "cuda" else word for word in words]

@@ -12,6 +12,7 @@ import soxr
 
 from ..byte_io import Input, PathOrFile, open_input
 from ..interrupts import interrupts_held
+from .cells import encoded_audio
 from .demuxer import TrackDecoder, open_track
 from .samples import AudioProperties, Samples, check_peak
 from .tags import read_tags, without_technical
@@ -78,9 +79,10 @@ def open_audio(
     name = None
     span = WHOLE
     if isinstance(source, Mapping):
-        name = source["path"]
+        name = source.get("path")
         span = Span.of(source)
-        source = name if source["bytes"] is None else io.BytesIO(source["bytes"])
+        content = encoded_audio(source)
+        source = name if content is None else io.BytesIO(content)
     with open_input(source, name) as data, ExitStack() as opened:  # type: ignore[arg-type]
         with interrupts_held():
             decoder = opened.enter_context(open_track(data, track, is_streaming))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..atomic import check_free, open_output
 from ..audio.listing import OUTPUT_FORMATS
-from ..devices import processes
+from ..devices import launched_rank
 from ..hub.bundled import DEFAULT_CODEC, DEFAULT_TTS, MINI_VOICES
 from .flags import (
     PIPE,
@@ -24,12 +24,14 @@ from .flags import (
 )
 
 _NAME_BOTH = "Name both the corpus and the folder for its tokens: lace tokenize DATA FOLDER"
+_READING = ("split", "columns", "streaming", "shard")
+_STORING = ("align", "flat", "max_seconds", "clips_per_file", "batch_size")
 
 
 def tokenize(parser: ArgumentParser) -> Action:
     """Turn speech into a data set of tokens. The defaults suit TTS: aligned, and but for Mimi rate 0.7 and anchor 2."""
     add_corpus(parser, "train")
-    parser.add_argument("folder", type=Path, nargs="?", help="a new folder, or that of an interrupted run")
+    parser.add_argument("folder", type=Path, nargs="?", help="a new folder, or that of an earlier run")
     parser.add_argument("--streaming", action="store_true", help="read a Hub data set without storing it")
     hint = "cut longer recordings that have no text at their pauses"
     parser.add_argument("--max-seconds", type=float, metavar="S", help=hint)
@@ -37,6 +39,8 @@ def tokenize(parser: ArgumentParser) -> Action:
     hint = "store one sequence of ids for a language model too. The defaults are then the model's own, not aligned"
     parser.add_argument("--flat", action="store_true", help=hint)
     parser.add_argument("--clips-per-file", type=int, default=500, metavar="N", help="(default: %(default)s)")
+    hint = "code only one of N parts, counted from 0; the set is whole when the last has ended"
+    parser.add_argument("--shard", metavar="I/N", help=hint)
     add_batch_size(parser)
     hint = f"a folder or a Hub id (default: {DEFAULT_CODEC}, or the model of the run that is resumed)"
     parser.add_argument("--model", help=hint)
@@ -47,10 +51,9 @@ def tokenize(parser: ArgumentParser) -> Action:
         if arguments.folder is None and not arguments.flat:
             raise ValueError(_NAME_BOTH)
         from ..codec.loading import load_codec, load_named_codec
-        from ..data.token_files import recorded_codec
+        from ..data.token_folder import recorded_codec, what_is_missing
         from ..data.token_sets import tokenize_corpus
 
-        state = processes()
         if _only_upgrades(arguments):
             return
         if arguments.model or (name := recorded_codec(arguments.folder)) is None:
@@ -58,37 +61,36 @@ def tokenize(parser: ArgumentParser) -> Action:
         else:
             codec = load_named_codec(name, str(arguments.folder)).to(arguments.device)
         options = codec_options(arguments)
-        names = ("split", "columns", "streaming", "align", "flat", "max_seconds", "clips_per_file", "batch_size")
-        settings = {name: getattr(arguments, name) for name in names}
+        settings = {name: getattr(arguments, name) for name in (*_READING, *_STORING)}
         report = tokenize_corpus(arguments.data, arguments.folder, codec, **settings, **options)
-        state.destroy_process_group()
-        if not state.is_main_process:
-            return
         for name, reason in report.unreadable:
             _warn(f"clip {name} is left out. {reason}")
         if report.without_text:
             _warn(f"{report.without_text:,} clips have no text, which TTS needs. See docs/reference/data.md#corpora.")
-        print(f"{arguments.folder}: {report.clips:,} clips")
+        if arguments.shard is None and launched_rank()[1] == 1:
+            print(f"{arguments.folder}: {report.clips:,} clips")
+            return
+        missing = what_is_missing(arguments.folder)
+        state = f"It still lacks {missing}, which other shards write" if missing else "It is whole"
+        print(f"{arguments.folder}: {report.clips:,} clips in this shard. {state}.")
 
     return run
 
 
 def _only_upgrades(arguments: Namespace) -> bool:
     """Rewrite 0.2's flat ids, which needs neither the audio nor the codec. Return whether that was all to do."""
-    from ..data.token_files import count_missing_files, finished_record, read_record, recorded_codec, upgrade_ids
+    from ..data.token_folder import finished_record, read_record, recorded_codec, upgrade_ids, what_is_missing
 
     folder = arguments.folder or Path(arguments.data)
     is_a_set = arguments.flat and recorded_codec(folder) is not None
     version = read_record(folder)["ids_version"] if is_a_set else None
     if arguments.folder is None and version is None:
         raise ValueError(_NAME_BOTH)
-    if arguments.folder is not None and (version != 1 or count_missing_files(folder)):
+    if arguments.folder is not None and (version != 1 or what_is_missing(folder)):
         return False
-    (state := processes()).wait_for_everyone()
-    if state.is_main_process:
-        done = "were rewritten from its codes" if upgrade_ids(folder) else "are up to date"
-        print(f"{folder}: its flat ids {done}. No audio was read, and it keeps its clips and options.")
-        finished_record(folder)
+    done = "were rewritten from its codes" if upgrade_ids(folder) else "are up to date"
+    print(f"{folder}: its flat ids {done}. No audio was read, and it keeps its clips and options.")
+    finished_record(folder)
     return True
 
 

@@ -183,6 +183,6 @@ class ClipCoder:
             for number, piece in enumerate(cut_at_pauses(clip["audio"], self.codec.config.sampling_rate, longest)):
                 name = clip["id"] if piece.is_whole else f"{clip['id']}_{number:04}"
                 origin = {"id": name, "source_id": clip["id"], "start": offset + piece.start, "end": offset + piece.end}
-                yield labels | origin if self.max_seconds else labels, if_usable(clip, piece.samples)
+                yield labels | origin, if_usable(clip, piece.samples)
         except (ValueError, OSError) as error:
             yield labels, skipped_for(clip, error)

@@ -1,70 +1,182 @@
-"""A folder of audio files: its splits, the tables that list its clips, and the corpora that its paths give away."""
+"""A folder of audio files: the tables that list its clips, its splits, and the texts beside clips that none lists."""
 
 import functools
 import os
 import re
-import sys
-from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ..audio.listing import AUDIO_SUFFIXES, find_audio
-from .cells import as_cell
-from .rows import Columns, Row, names_of
-from .tables import METADATA, TABLE_SUFFIXES, lists_clips, read_table
+from ..audio.cells import as_cell
+from .columns import Columns
+from .delimited import COMMON_VOICE_HEADER, is_audio
+from .rows import Reading, Row, names_of, read_text, shared_start, without_suffix
+from .splits import UNASSIGNED, choose_splits, kind_of, matching_splits
+from .tables import JSON_SUFFIXES, KALDI_TABLE, METADATA, TABLE_SUFFIXES, head_of, lists_clips, read_table
 
-_ALIASES = {
-    "train": ("train.clean.100+train.clean.360+train.other.500", "training"),
-    "validation": ("dev.clean", "dev", "valid", "val"),
-    "test": ("test.clean", "eval"),
-}
-_USUAL = re.compile(r"(train|training|dev|val|valid|validation|test|eval)(?![a-z])")
-
-
-def is_split_name(name: str) -> bool:
-    """Whether a name begins as those of splits usually do."""
-    return bool(_USUAL.match(name))
+_MANIFEST_WORDS = r"^.*(cuts|supervisions)[_.-]?|[_.-]?(manifest|metadata)[_.-]?"
+_TEXT_SUFFIXES = ("txt", "lab")
+# Beside a clip, these may have its text, speakers or times.
+_UNREAD_SUFFIXES = ("textgrid", "srt", "vtt", "stm", "ctm", "eaf", "json")
+_MICROPHONES = ("mic1", "mic2")
 
 
-def matching_splits(names: Collection[str], wanted: str) -> list[str]:
-    """Those of a corpus's splits that one name stands for. The name of a group, such as `de`, means its `train`."""
-    spelled = {name.replace("-", "."): name for name in names}
-    group, slash, last = (wanted := wanted.replace("-", ".")).rpartition("/")
-    for alias in (last, *_ALIASES.get(last, ())):
-        if found := [spelled[name] for part in alias.split("+") if (name := group + slash + part) in spelled]:
-            return found
-    members = [name for spelling, name in spelled.items() if spelling.startswith(f"{wanted}/")]
-    if any(is_split_name(name.rpartition("/")[2]) for name in members):
-        return matching_splits(members, f"{wanted}/train")
-    return members
+class Part(NamedTuple):
+    """The audio files in one folder, with the `metadata` table that lists them if any. Or else a manifest's clips.
+
+    Attributes:
+        fault: Why it cannot be read as it lies. That matters only if it is chosen.
+    """
+
+    folder: Path
+    table: Path | None = None
+    is_manifest: bool = False
+    fault: str = ""
 
 
-def choose_splits(names: Collection[str], split: str | None, source: object) -> list[str]:
-    """The splits that `split` asks for, which joins names with `+`. The default is `train`, or the only one."""
-    if split is None and len(names) == 1:
-        return list(names)
-    chosen = []
-    for wanted in (split or "train").split("+"):
-        if not (found := matching_splits(names, wanted)):
-            listed = ", ".join(sorted(names)[:40]) + ", ..." * (len(names) > 40)
-            raise FileNotFoundError(f"{source} has no split {wanted}. Choose with --split from {listed}.")
-        if wanted == "train" and len(found) < 3 and found[0].startswith(("train-", "train.")):
-            print(f"Of the three training subsets, {source} has only {' and '.join(found)}.", file=sys.stderr)
-        chosen += found
-    return list(dict.fromkeys(chosen))
+class Folder:
+    """The parts of the corpus in `root`. Links are left as they are: a clip belongs where its link is.
+
+    Attributes:
+        suffixes: How many files of each suffix it has.
+        unlisted: The folders that could not be listed.
+    """
+
+    def __init__(self, root: Path, columns: Columns) -> None:
+        self.root = root
+        self.suffixes: Counter[str] = Counter()
+        self.unlisted: list[OSError] = []
+        self.parts: list[Part] = []
+        metadata: dict[Path, Part] = {}
+        strays: list[Path] = []
+        for folder, names in walk(root, self.unlisted.append):
+            self.suffixes.update(name[name.rfind(".") :].lower() for name in names if "." in name)
+            owner = metadata.get(folder.parent)
+            if columns.get("audio", True):
+                owner = _own_table(folder, names, owner)
+                manifests, others = ([], []) if owner else self._tables_in(folder, names, columns)
+                self.parts += [Part(folder, manifest, is_manifest=True) for manifest in manifests]
+                strays += others
+            if owner:
+                metadata[folder] = owner
+            if any(map(is_audio, names)):
+                self.parts.append(owner._replace(folder=folder) if owner else Part(folder))
+        used = {part.table for part in self.parts}
+        self.parts += dict.fromkeys(part for part in metadata.values() if part.table not in used)
+        self._settle_loose_files(strays)
+
+    def splits(self, under: Path, columns: Columns) -> dict[str, list[Part]]:
+        """The parts in and under a folder, by their splits. A name leaves out the folders that all splits share."""
+        by_path: dict[tuple[str, ...], list[Part]] = {}
+        for part in self.parts:
+            if part.folder.is_relative_to(under):
+                by_path.setdefault(_split_path(part, under) if columns.get("audio", True) else (), []).append(part)
+        shared = len(shared_start(path[:-1] for path in by_path if path))
+        return {"/".join(path[shared:]) or UNASSIGNED: parts for path, parts in by_path.items()}
+
+    def subfolders(self, split: str | None, splits: Collection[str], columns: Columns) -> dict[str, list[Part]]:
+        """The parts for each name in `split` that is none of the `splits`, but a subfolder."""
+        found = {}
+        for name in split.split("+") if split else ():
+            folder = Path(os.path.normpath(self.root / name))
+            if not matching_splits(splits, name) and (within := self.splits(folder, columns)):
+                found[name] = [part for each in choose_splits(within, None, folder) for part in within[each]]
+        return found
+
+    def rows_among(self, paths: Collection[str], reading: Reading) -> Iterator[Row]:
+        """The rows of these files."""
+        return (row for row in self.rows(self.parts, self.root, reading) if row["audio"]["path"] in paths)
+
+    def rows(self, parts: Sequence[Part], top: Path, reading: Reading) -> Iterator[Row]:
+        """The rows of some parts. Unless a manifest lists it, a clip is named by its path from `top`."""
+        if fault := next((part.fault for part in parts if part.fault), None):
+            raise ValueError(fault)
+        others = {str(part.folder) for part in set(self.parts) - set(parts) if not part.is_manifest}
+        for table, is_manifest in dict.fromkeys((part.table, part.is_manifest) for part in parts if part.table):
+            rows = read_table(table, self.root if is_manifest else top, reading)
+            yield from (row for row in rows if _folder_of(row) not in others) if others and not is_manifest else rows
+        for part in parts:
+            if part.table is None:
+                yield from rows_of_files(part.folder, sorted(next(walk(part.folder))[1]), top, reading)
+
+    def _tables_in(self, folder: Path, names: list[str], columns: Columns) -> tuple[list[Path], list[Path]]:
+        """The manifests that a layout names, and any other tables of clips."""
+        if any(part.table == parent / KALDI_TABLE for part in self.parts[-1:] for parent in folder.parents):
+            return [], []  # Kaldi divides a folder's tables among its subfolders, for its jobs.
+        if KALDI_TABLE in names:
+            return [folder / KALDI_TABLE], []
+        # A file that is named after a clip is about that clip alone.
+        clips = {without_suffix(name) for name in names if is_audio(name)}
+        candidates = [name for name in names if name.lower().endswith(TABLE_SUFFIXES)]
+        tables = [folder / name for name in sorted(candidates) if without_suffix(name) not in clips or len(clips) == 1]
+        tables = [table for table in tables if lists_clips(table, columns)]
+        manifests = [table for table in tables if _is_manifest(table)]
+        return manifests, [table for table in tables if table not in manifests]
+
+    def _settle_loose_files(self, strays: list[Path]) -> None:
+        """Manifests decide which files count, if they lie where they stand for the corpus or for its splits."""
+        manifests = [part for part in self.parts if part.is_manifest]
+        folders = {part.folder for part in manifests}
+        loose = [
+            part
+            for part in self.parts
+            if part.table is None and folders.isdisjoint([part.folder, *part.folder.parents])
+        ]
+        buried = [part.table for part in manifests if loose and not kind_of(_split_path(part, self.root)[-1])]
+        if ignored := buried or ([] if manifests else strays):
+            fault = (
+                f"{ignored[0]} lists clips, and would be ignored. Give it as the source. To take the audio files "
+                "without any table, give --columns audio="
+            )
+            self.parts = [part if part.table else part._replace(fault=fault) for part in self.parts]
+            self.parts = self.parts or [Part(self.root, fault=fault)]
+        elif manifests:
+            self.parts = [part for part in self.parts if part.table]
 
 
-SUBSETS = (
-    "train-clean-100",
-    "train-clean-360",
-    "train-other-500",
-    "dev-clean",
-    "dev-other",
-    "test-clean",
-    "test-other",
-)
-"""Those of LibriSpeech and LibriTTS."""
+def walk(folder: Path, on_error: Callable[[OSError], None] | None = None) -> Iterator[tuple[Path, list[str]]]:
+    """Each folder in and under this one, with the names of its files. Unlike `list_files`, it keeps nothing of them."""
+    visited = set(folder.resolve().parents)
+    for parent, folders, names in os.walk(folder, onerror=on_error, followlinks=True):
+        visited.add(Path(parent).resolve())
+        folders[:] = sorted(name for name in folders if name[0] != "." and Path(parent, name).resolve() not in visited)
+        yield Path(parent), [name for name in names if name[0] != "."]
+
+
+def _own_table(folder: Path, names: list[str], outer: Part | None) -> Part | None:
+    """The part of the `metadata` table that lists a folder's clips, which may be that of a folder above it."""
+    tables = [folder / name for name in METADATA if name in names]
+    if not tables:
+        return outer
+    if len(tables) > 1:
+        return Part(folder, tables[0], fault=f"{folder} has both {tables[0].name} and {tables[1].name}. Keep only one.")
+    fault = (
+        f"{outer.table} would hide {tables[0]}. Give the table to use as the source, or remove one." if outer else ""
+    )
+    return Part(folder, tables[0], fault=fault)
+
+
+def _is_manifest(table: Path) -> bool:
+    if table.name.lower().endswith(JSON_SUFFIXES):
+        return bool(re.search(_MANIFEST_WORDS, table.name) or kind_of(table.name))
+    return head_of(table).startswith(COMMON_VOICE_HEADER)
+
+
+def _split_path(part: Part, top: Path) -> tuple[str, ...]:
+    """The path up to the first name that is a split's. Without one, only a manifest is a split of its own."""
+    path = part.folder.relative_to(top).parts
+    if part.is_manifest and part.table and (part.table.name != KALDI_TABLE or not path):
+        stem = without_suffix(part.table.name.removesuffix(".gz"))
+        path += (re.sub(_MANIFEST_WORDS, "", stem) or stem,)
+    ends = [index + 1 for index, name in enumerate(path) if kind_of(name)]
+    if ends:
+        return path[: ends[0]]
+    return path if part.is_manifest else ()
+
+
+def _folder_of(row: Row) -> str:
+    return str(Path(os.path.normpath(row["audio"]["path"])).parent)
 
 
 class _Layout(NamedTuple):
@@ -85,179 +197,81 @@ _LAYOUTS = {
     "LibriSpeech": _Layout(
         r"/(?P<speaker>\d+)/(?P<chapter>\d+)/(?P<id>\1-\2-\d+)", "{speaker}-{chapter}.trans.txt", is_shared=True
     ),
-    "LibriTTS": _Layout(rf"/(?:{'|'.join(SUBSETS)})/(?P<speaker>[^/]+)/[^/]+/(?P<id>[^/]+)", "{id}.normalized.txt"),
+    "LibriTTS": _Layout(r"/(?P<speaker>\d+)/(?P<chapter>\d+)/(?P<id>\1_\2_\d+_\d+)", "{id}.normalized.txt"),
     "VCTK": _Layout(
         r"/wav48(?:_silence_trimmed)?/(?P<speaker>\w+)/(?P<id>\1_\d+)(?:_mic[12])?", "../../txt/{speaker}/{id}.txt"
     ),
 }
-MICROPHONES = ("mic1", "mic2")
-"""VCTK 0.92 has nearly every utterance twice. Some speakers lack the second microphone."""
 
 
-def rows_of_files(files: Iterable[Path], root: Path, columns: Columns) -> Iterator[Row]:
-    """Rows for audio files that no table lists. Outside a known layout, a clip's speaker is its folder."""
-    if unknown := [name for name in columns.values() if name and name not in MICROPHONES]:
-        raise ValueError(f"{root} has clips that no table lists, so they have no column {unknown[0]}.")
-    _read_transcripts.cache_clear()
-    for path in files:
-        name, suffix, speaker = names_of(str(path), str(root))
-        labels: Row | None = {"id": name, "speaker_id": speaker, "text_normalized": "", "suffix": suffix}
+def rows_of_files(folder: Path, names: list[str], top: Path, reading: Reading) -> Iterator[Row]:
+    """Rows for those of a folder's files that are audio, which no table lists. The others may have their texts."""
+    columns = reading.columns
+    if unknown := [name for name in columns.values() if name and name not in (*_MICROPHONES, *_TEXT_SUFFIXES)]:
+        raise ValueError(f"{top} has clips that no table lists, so they have no column {unknown[0]}.")
+    by_lowercase = {name.lower(): folder / name for name in names}
+    stems = Counter(without_suffix(name) for name in names if is_audio(name))
+    _shared_texts.cache_clear()
+    for path in (folder / name for name in names if is_audio(name)):
+        recording, speaker = names_of(str(path), str(top))
+        name = without_suffix(recording) if stems[path.stem] == 1 else recording
+        row = {"id": name, "speaker_id": speaker, "text_normalized": ""}
         if columns.get("audio", True):
-            labels = _by_layout(path, columns, labels)
-        if labels:
-            yield labels | {"audio": as_cell(path)}
+            if _is_other_microphone(path, columns.get("audio"), by_lowercase):
+                continue
+            row |= _by_layout(path, reading)
+            if not row["text_normalized"] and columns.get("text", True):
+                row["text_normalized"] = _text_beside(path, by_lowercase, reading)
+        yield row | {"audio": as_cell(path), "recording": recording}
 
 
-def _by_layout(path: Path, columns: Columns, otherwise: Row | None) -> Row | None:
-    for layout in _LAYOUTS.values():
+def _by_layout(path: Path, reading: Reading) -> Row:
+    for name, layout in _LAYOUTS.items():
         if match := re.search(rf"{layout.clip}\.\w+$", path.as_posix()):
-            if _is_other_microphone(path, columns.get("audio")):
-                return None
+            labels = {"id": match["id"], "speaker_id": match["speaker"]}
             transcript = path.parent / layout.transcript.format_map(match.groupdict())
-            texts = _read_transcripts(transcript, layout.is_shared) if columns.get("text", True) else {}
-            text = texts.get(match["id"] if layout.is_shared else "", "")
-            return {"id": match["id"], "speaker_id": match["speaker"], "text_normalized": text, "suffix": ""}
-    return otherwise
-
-
-def _is_other_microphone(path: Path, wanted: str | None) -> bool:
-    utterance, _, microphone = path.stem.rpartition("_")
-    if wanted or microphone not in MICROPHONES:
-        return microphone in MICROPHONES and microphone != wanted
-    return microphone != MICROPHONES[0] and path.with_stem(f"{utterance}_{MICROPHONES[0]}").exists()
+            if "text" not in reading.columns and transcript.exists():
+                texts = _shared_texts(transcript) if layout.is_shared else {match["id"]: read_text(transcript)}
+                labels["text_normalized"] = texts.get(match["id"], "")
+                reading.note("text", f"{name}'s transcripts")
+            for role in ("id", "speaker_id"):
+                reading.note(role, f"{name}'s names")
+            return labels
+    return {}
 
 
 @functools.lru_cache(maxsize=1)
-def _read_transcripts(path: Path, is_shared: bool) -> dict[str, str]:
-    """The texts in a file by their ids, or its only text under an empty id."""
-    try:
-        content = path.read_text(encoding="utf-8-sig").strip()
-    except FileNotFoundError:
-        return {}
-    except UnicodeDecodeError as error:
-        raise ValueError(f"Cannot read {path}: {error}. Save it in UTF-8.") from error
-    lines = (line.partition(" ") for line in content.splitlines())
-    return {name: text.strip() for name, _, text in lines} if is_shared else {"": content}
+def _shared_texts(path: Path) -> dict[str, str]:
+    lines = (line.partition(" ") for line in read_text(path).splitlines())
+    return {name: text.strip() for name, _, text in lines}
 
 
-def walk(folder: Path) -> Iterator[tuple[Path, list[str]]]:
-    """Each folder in and under this one, with the names of its files. Unlike `list_files`, it keeps nothing of them."""
-    visited = set(folder.resolve().parents)
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        visited.add(Path(parent).resolve())
-        folders[:] = sorted(name for name in folders if name[0] != "." and Path(parent, name).resolve() not in visited)
-        yield Path(parent), [name for name in names if name[0] != "."]
+def _text_beside(clip: Path, files: dict[str, Path], reading: Reading) -> str:
+    def beside(*suffixes: str) -> list[Path]:
+        return [files[name] for suffix in suffixes if (name := f"{clip.stem}.{suffix}".lower()) in files]
+
+    chosen = reading.columns.get("text")
+    texts = beside(chosen) if chosen else beside("normalized.txt") or beside(*_TEXT_SUFFIXES)
+    if len({read_text(path) for path in texts}) > 1:
+        raise ValueError(f"{texts[0]} and {texts[1].name} differ. Choose with --columns text=txt or text=lab.")
+    if not texts and not chosen and (unread := beside(*_UNREAD_SUFFIXES)):
+        raise ValueError(
+            f"{unread[0]} may have its clip's text, speakers or times, but such files are not read. Put those in a "
+            "metadata.csv, or take the clips whole and without texts with --columns text="
+        )
+    if not texts:
+        return ""
+    reading.note("text", f"{texts[0].suffix} files")
+    words = read_text(texts[0]).split()
+    # TIMIT, which alone has these files, starts each text with the numbers of its first and last sample.
+    return " ".join(words[2:] if beside("phn") and beside("wrd") else words)
 
 
-def is_audio(name: str) -> bool:
-    """Whether a file's name has a suffix of audio."""
-    return name[name.rfind(".") :].lower() in AUDIO_SUFFIXES
-
-
-def openslr_root(folder: Path) -> Path | None:
-    """The folder that has the subsets of LibriTTS or LibriSpeech, if this is it or was unpacked into."""
-    roots = (folder / name for name in ("", "LibriTTS", "LibriTTS_R", "LibriSpeech"))
-    return next((root for root in roots if any((root / subset).is_dir() for subset in SUBSETS)), None)
-
-
-@dataclass(frozen=True)
-class Folder:
-    """A corpus in `root`, whose tables may name no file outside a `fence`.
-
-    Links are left as they are: a clip belongs where its link is, wherever that leads.
-    """
-
-    root: Path
-    columns: Columns
-    fence: Path | None = None
-
-    def splits(self) -> dict[str, Path]:
-        """The subsets of LibriTTS or LibriSpeech, or else the manifests at its top. A `metadata` table has none."""
-        if not self.columns.get("audio", True) or _own_table(self.root):
-            return {}
-        if subsets := openslr_root(self.root):
-            return {name: subsets / name for name in SUBSETS if (subsets / name).is_dir()}
-        if any(map(_own_table, self.root.glob("*/"))):
-            return {}
-        manifests = self._manifests(self.root, next(walk(self.root), (self.root, []))[1])
-        by_name = {_split_of(path): path for path in manifests}
-        return by_name if len(by_name) == len(manifests) else {path.name: path for path in manifests}
-
-    def rows(self, split: str | None) -> Iterator[Row]:
-        """The rows of some of its splits, of some subfolders, or of all."""
-        parts = self._parts(split)
-        for part in parts:
-            if part.is_file():
-                yield from read_table(part, self.root, self.columns, self.fence)
-            else:
-                yield from self._rows_under(part, part if len(parts) == 1 else self.root)
-
-    def _parts(self, split: str | None) -> list[Path]:
-        """The manifests and folders that `split` names. A split wins over a subfolder of its name."""
-        splits = self.splits()
-        is_subfolder = bool(split) and (self.root / str(split)).is_dir()
-        if splits and (not is_subfolder or matching_splits(splits, str(split))):
-            return [splits[name] for name in choose_splits(splits, split, self.root)]
-        if not split and len(found := sorted(filter(is_split_name, (each.name for each in self.root.glob("*/"))))) > 1:
-            print(f"Taking all of {self.root}, with {' and '.join(found)}. --split chooses one.", file=sys.stderr)
-        names = [str(split)] if is_subfolder else (split or "").split("+")
-        return [Path(os.path.normpath(self.root / name)) for name in names]
-
-    def _rows_under(self, folder: Path, base: Path) -> Iterator[Row]:
-        """A clip that has no id is named by its path from `base`."""
-        if not self.columns.get("audio", True):
-            yield from rows_of_files(find_audio(folder), base, self.columns)
-            return
-        tables, has_other_clips = self._tables_under(folder)
-        for table in tables.values():
-            rows = read_table(table, base, self.columns, self.fence)
-            yield from rows if table.is_relative_to(folder) else (row for row in rows if _is_under(row, folder))
-        if has_other_clips or not tables:
-            others = (path for path in find_audio(folder) if tables.keys().isdisjoint(path.parents))
-            yield from rows_of_files(others, base, self.columns)
-
-    def _tables_under(self, folder: Path) -> tuple[dict[Path, Path], bool]:
-        """The `metadata` table of each folder that has one, and whether there are clips outside those folders."""
-        above = (_own_table(each) for each in (folder, *folder.parents) if each.is_relative_to(self.root))
-        tables = {folder: table} if (table := next(filter(None, above), None)) else {}
-        manifests = [path for path in self.splits().values() if path.is_file()]
-        has_other_clips = False
-        for parent, names in walk(folder):
-            outer = next((tables[each] for each in (parent, *parent.parents) if each in tables), None)
-            if (table := _own_table(parent)) and outer not in (None, table):
-                raise ValueError(f"{outer} would hide {table}. Give the table to use as the source, or remove one.")
-            if table:
-                tables[parent] = table
-            elif not outer:
-                has_other_clips |= any(map(is_audio, names))
-                manifests += self._manifests(parent, names)
-        if manifests and (has_other_clips or not tables):
-            raise ValueError(
-                f"{manifests[0]} lists clips, and would be ignored. Give it as the source. To take the audio files "
-                "without any table, give --columns audio="
-            )
-        return tables, has_other_clips
-
-    def _manifests(self, folder: Path, names: list[str]) -> list[Path]:
-        # A file that is named after a clip is about that clip alone.
-        clips = {name.partition(".")[0] for name in names if is_audio(name)}
-        tables = (name for name in names if name.lower().endswith(TABLE_SUFFIXES))
-        found = (folder / name for name in tables if not (name.partition(".")[0] in clips and len(clips) > 1))
-        return sorted(path for path in found if lists_clips(path, self.columns))
-
-
-def _own_table(folder: Path) -> Path | None:
-    found = [folder / name for name in METADATA if os.path.exists(folder / name)]  # noqa: PTH110 (it may be closed to us)
-    if len(found) > 1:
-        raise ValueError(f"{folder} has both {found[0].name} and {found[1].name}. Keep only one.")
-    return found[0] if found else None
-
-
-def _is_under(row: Row, folder: Path) -> bool:
-    return Path(os.path.normpath(row["audio"]["path"])).is_relative_to(folder)
-
-
-def _split_of(manifest: Path) -> str:
-    """`train` for `train.tsv`, `train_manifest.json` and Lhotse's `corpus_cuts_train.jsonl.gz`."""
-    stem = Path(manifest.name.removesuffix(".gz")).stem
-    return re.sub(r"^.*(cuts|supervisions)[_.-]|[_.-]?(manifest|metadata|cuts)[_.-]?", "", stem) or stem
+def _is_other_microphone(path: Path, wanted: str | None, files: dict[str, Path]) -> bool:
+    """VCTK 0.92 has nearly every utterance twice. Some speakers lack the second microphone."""
+    utterance, _, microphone = path.stem.rpartition("_")
+    if microphone not in _MICROPHONES or path.parent.parent.name != "wav48_silence_trimmed":
+        return False
+    if wanted:
+        return microphone != wanted
+    return microphone != _MICROPHONES[0] and f"{utterance}_{_MICROPHONES[0]}{path.suffix}".lower() in files

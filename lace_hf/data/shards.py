@@ -1,167 +1,47 @@
-"""Tables that hold their audio: parquet and tar files in a folder or on the Hub, and a user's `Dataset`."""
+"""Tables that hold their audio: parquet files, WebDataset's tar files and the sets of `datasets`.
 
-import fnmatch
+`datasets.load_dataset` would copy all the audio into its cache, and its `Audio` feature needs torchcodec. Here the
+audio stays where it is, and each row's cell has its `place`.
+"""
+
 import functools
 import itertools
 import json
-import re
 import tarfile
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path, PurePosixPath
-from typing import IO, Any
+from typing import IO, Any, NamedTuple, cast
 
 import datasets
 import fsspec
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
-import yaml
-from huggingface_hub import HfApi, constants, metadata_load, snapshot_download
-from huggingface_hub.errors import LocalEntryNotFoundError
 
-from ..hub.source import hub_errors
-from ..utils import free_bytes
-from .cells import CELL, HOLDERS, stored
-from .layouts import is_audio, is_split_name
-from .rows import SCHEMA, Columns, Entries, Origin, Row, RowReader, find_columns
-from .tables import METADATA
-
-
-def pin(name: str) -> str:
-    """`owner/name@commit`, for the commit that a name stands for now. Offline, that is the one in the cache."""
-    repo_id, revision = split_revision(name)
-    snapshot = functools.partial(snapshot_download, repo_id, repo_type="dataset", revision=revision)
-    with hub_errors(repo_id):
-        try:
-            # Fetching any file makes the cache remember the commit, for later runs without the Hub.
-            folder = snapshot(allow_patterns=".gitattributes")
-        except LocalEntryNotFoundError:
-            folder = snapshot(allow_patterns=[])
-    return f"{repo_id}@{Path(folder).name}"
-
-
-def split_revision(name: str) -> tuple[str, str | None]:
-    """A name's Hub id, and its revision if it has one."""
-    repo_id, _, revision = name.partition("@")
-    return repo_id, revision or None
-
-
-def list_files(name: str) -> list[str]:
-    """The paths of all its files. Without the Hub, of those in the cache."""
-    repo_id, revision = split_revision(name)
-    try:
-        with hub_errors(repo_id):
-            return HfApi().list_repo_files(repo_id, repo_type="dataset", revision=revision)
-    except OSError:
-        folder = download(name, [])
-        return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
-
-
-def missing_bytes(name: str, patterns: list[str]) -> int:
-    """The size of the matching files that the cache lacks. Without the Hub, nothing can be fetched, so it is 0."""
-    repo_id, revision = split_revision(name)
-    with suppress(OSError), hub_errors(repo_id):
-        plan = snapshot_download(repo_id, repo_type="dataset", revision=revision, allow_patterns=patterns, dry_run=True)
-        return sum(file.file_size or 0 for file in plan if file.will_download)
-    return 0
-
-
-def download(name: str, patterns: list[str]) -> Path:
-    """The folder in the Hub's cache that has the matching files. Nothing is fetched unless all of them fit."""
-    repo_id, revision = split_revision(name)
-    cache = Path(constants.HF_HUB_CACHE).absolute()
-    needed = missing_bytes(name, patterns)
-    free = free_bytes(cache)
-    if needed > free:
-        raise OSError(
-            f"{repo_id} needs {needed / 1e9:.3g} GB in {cache}, where {free / 1e9:.3g} GB are free. "
-            "Make room, set HF_HOME to a folder on a larger disk, or choose a smaller split."
-        )
-    with hub_errors(repo_id):
-        return Path(snapshot_download(repo_id, repo_type="dataset", revision=revision, allow_patterns=patterns))
-
+from ..audio.cells import HOLDERS
+from .columns import find_columns
+from .delimited import is_audio
+from .rows import BATCH_ROWS, Entries, Origin, Reading, Row, RowReader, shared_start
 
 SHARD_SUFFIXES = (".parquet", ".tar")
-CARD = "README.md"
-
-_AS_DATASETS_WRITES = re.compile(r"data/[^/]+/[^/]+\.parquet|data/[^/]+-of-\d+.*\.parquet")
-_NUMBERED = re.compile(r"(.+?)-\d+-of-\d+")
-
-
-def find_shards(names: Iterable[str]) -> list[str]:
-    """The shards among the paths of a corpus's files. Empty if its clips are files of their own."""
-    shards = []
-    has_files = False
-    for name in names:
-        if name.endswith(SHARD_SUFFIXES) and not name.endswith(METADATA) and "/." not in f"/{name}":
-            shards.append(name)
-        else:
-            has_files = has_files or is_audio(name) or name in METADATA
-    return sorted(filter(_AS_DATASETS_WRITES.fullmatch, shards) if has_files else shards)
-
-
-def splits_of_shards(shards: list[str], card: Path | None) -> dict[str, list[str]]:
-    """The files of each split, by their paths and by the `configs` of the data set's card."""
-    splits = defaultdict(list)
-    for name in shards:
-        splits[_split_of(PurePosixPath(name))].append(name)
-    try:
-        configs = ((card and metadata_load(card)) or {}).get("configs") or []
-        for config in configs:
-            declared = _declared_splits(config, shards)
-            if config.get("default") or config["config_name"] == "default" or len(configs) == 1:
-                splits |= declared
-            if len(configs) > 1:
-                splits |= {f"{config['config_name']}/{name}": files for name, files in declared.items()}
-    except (yaml.YAMLError, ValueError, LookupError, TypeError, AttributeError) as error:
-        raise ValueError(f"Cannot read the configs in {card}: {error!r}") from error
-    return {name: files for name, files in splits.items() if files}
-
-
-def _split_of(path: PurePosixPath) -> str:
-    """`de/test` for `de/test-00000-of-00002.parquet`, `data/de/test/0.parquet` and the like."""
-    parts = list(path.parent.parts[path.parts[0] == "data" :])
-    numbered = _NUMBERED.match(path.stem)
-    name = numbered[1] if numbered else re.sub(r"[-_.]?\d+$", "", path.stem)
-    if not any(map(is_split_name, parts)) and (is_split_name(name) or (numbered and not parts)):
-        parts.append(name)
-    return "/".join(parts) or "train"
-
-
-def _declared_splits(config: dict[str, Any], shards: list[str]) -> dict[str, list[str]]:
-    """`data_files` is a pattern, a list of them, or a list of splits that each have such a `path`."""
-    folder = config.get("data_dir", "")
-    entries = config.get("data_files") or []
-    splits: dict[str, list[str]] = defaultdict(list)
-    for entry in [entries] if isinstance(entries, str) else entries:
-        split, patterns = ("train", entry) if isinstance(entry, str) else (entry["split"], entry["path"])
-        for pattern in [patterns] if isinstance(patterns, str) else patterns:
-            splits[split] += fnmatch.filter(shards, str(PurePosixPath(folder, pattern.replace("**/", "*"))))
-    return splits
-
-
-FEATURES = datasets.Features.from_arrow_schema(SCHEMA)
-"""Those of a stream."""
 
 # A stream learns its columns from this many rows, as it holds their audio meanwhile.
 _STREAMED_ROWS = 8
-_DATASET_ROWS = 1000
 
 
-def read_shard(file: str, columns: Columns, fence: Path | None, is_streamed: bool = False) -> Iterator[Row]:
-    """The rows of a parquet or tar file. Unless it is streamed, which a URL must be, the audio stays where it is."""
+def read_shard(file: str, reading: Reading, is_streamed: bool = False, lookahead: int = 0) -> Iterator[Row]:
+    """The rows of a parquet or tar file. Only those of a stream hold their audio, which for a URL they must."""
     read = _parquet_entries if file.endswith(".parquet") else _tar_entries
     filesystem, path = fsspec.url_to_fs(file)
     folder = Path(path).parent
-    folders = (folder, folder.parent, Path.cwd()) if folder.name == "data" else (folder, Path.cwd())
-    origin = Origin(file, tuple(map(str, folders)), str(folder), fence, f"{Path(path).stem}_")
+    top = folder.parent if folder.name == "data" else folder
+    origin = Origin(file, (str(folder), str(top), str(Path.cwd())), str(top), f"{Path(path).stem}_")
     with filesystem.open(path) as stream:
         try:
-            entries = read(stream, file, columns, is_streamed)
-            reader = RowReader(origin, columns)
-            yield from reader.rows(entries, _STREAMED_ROWS) if is_streamed else reader.rows(entries)
+            entries = read(stream, file, reading, is_streamed)
+            yield from RowReader(origin, reading).rows(
+                entries, lookahead or (_STREAMED_ROWS if is_streamed else BATCH_ROWS)
+            )
         # A stream that is left half read is closed at exit, when only builtin names can still be looked up.
         except Exception as error:
             if isinstance(error, pa.ArrowException | tarfile.TarError | UnicodeDecodeError | json.JSONDecodeError):
@@ -169,104 +49,88 @@ def read_shard(file: str, columns: Columns, fence: Path | None, is_streamed: boo
             raise
 
 
-def stream_shards(files: list[str], columns: Columns, fence: Path | None) -> datasets.IterableDataset:
-    """The rows of files or URLs, with a shard for each."""
-    arguments = {"files": files, "columns": dict(columns), "fence": fence}
-    return datasets.IterableDataset.from_generator(_streamed_rows, FEATURES, arguments)
+def read_dataset(
+    dataset: datasets.Dataset | datasets.IterableDataset, reading: Reading, prefix: str = ""
+) -> Iterator[Row]:
+    """The rows of a `Dataset`, in which their audio stays, or of a stream. A `prefix` goes before the rows' numbers."""
+    reader = RowReader(Origin("the Dataset", (str(Path.cwd()),), str(Path.cwd()), prefix), reading)
+    if isinstance(dataset, datasets.IterableDataset):
+        return reader.rows(enumerate(map(_flat, _undecoded(dataset).with_format(None))), _STREAMED_ROWS)
+    if dataset.format["type"] == "custom":  # The transform may be what gives the audio.
+        return reader.rows(enumerate(map(_flat, dataset)), _STREAMED_ROWS)
+    audio, *others = _needed(dataset.features.arrow_schema, reading, "the Dataset")
+    tables = dataset.select_columns([audio, *others]).with_format("arrow").iter(BATCH_ROWS)
+    entries = (_without_audio(table, audio, functools.partial(InArrow, table[audio])) for table in tables)
+    return reader.rows(enumerate(itertools.chain.from_iterable(entries)))
 
 
-def read_dataset(dataset: datasets.Dataset, columns: Columns) -> Iterator[Row]:
-    """The rows of a `Dataset`, in which their audio stays."""
-    origin = Origin("the Dataset", (str(Path.cwd()),), str(Path.cwd()))
-    names = _needed(dataset.features.arrow_schema, columns, origin.name)
+class InArrow(NamedTuple):
+    """The place of a cell in a column of a `Dataset`. Calling it reads the cell."""
 
-    def entries() -> Iterator[dict[str, Any]]:
-        for number, table in enumerate(dataset.select_columns(names).with_format("arrow").iter(_DATASET_ROWS)):
-            yield from _without_audio(table, names[0], {}, number * _DATASET_ROWS)
+    cells: pa.ChunkedArray
+    row: int
 
-    return RowReader(origin, columns).rows(enumerate(entries()))
+    def __call__(self) -> Any:
+        return self.cells[self.row].as_py()
 
 
-def map_stream(stream: datasets.IterableDataset, columns: Columns) -> datasets.IterableDataset:
-    """A user's stream as rows of speech, with the shards that it had."""
-    reader = RowReader(Origin("the stream", (str(Path.cwd()),), str(Path.cwd())), columns)
-    rows = stream.with_format(None).map(functools.partial(_one_row, reader), with_indices=True)
-    return rows.select_columns(SCHEMA.names)
+def holder_fields(places: Sequence[InArrow]) -> dict[str, pa.ChunkedArray]:
+    """The fields of these cells that hold their audio, as views of the `Dataset`'s own memory."""
+    chunks = []
+    for _, run in itertools.groupby(enumerate(places), lambda each: (id(each[1].cells), each[1].row - each[0])):
+        first, *rest = (place for _, place in run)
+        chunks += first.cells.slice(first.row, 1 + len(rest)).chunks
+    cells = pa.chunked_array(chunks)
+    if pa.types.is_struct(cells.type):
+        return {name: pc.struct_field(cells, name) for name in _holders(cells.type)}
+    return {"bytes" if _is_binary(cells.type) else "array": cells}
 
 
-def undecoded(dataset: Any) -> Any:
-    """A `Dataset` or a stream that leaves its audio as it is stored. To decode it, `datasets` would need torchcodec."""
-    for name, feature in (dataset.features or {}).items():
+def _undecoded(stream: datasets.IterableDataset) -> datasets.IterableDataset:
+    for name, feature in (stream.features or {}).items():
         if isinstance(feature, datasets.Audio) and feature.decode:
-            dataset = dataset.cast_column(name, datasets.Audio(decode=False))
-    return dataset
+            stream = stream.cast_column(name, datasets.Audio(decode=False))
+    return stream
 
 
-def _streamed_rows(files: list[str], columns: Columns, fence: Path | None) -> Iterator[Row]:
-    for file in files:
-        for row in read_shard(file, columns, fence, is_streamed=True):
-            yield {name: row[name] for name in SCHEMA.names}
+def _flat(entry: Mapping[str, Any]) -> dict[str, Any]:
+    """In a WebDataset sample, the keys of its `.json` are columns too."""
+    if not isinstance(fields := entry.get("json"), Mapping):
+        return dict(entry)
+    return {**fields, **{name: value for name, value in entry.items() if name != "json"}}
 
 
-def _one_row(reader: RowReader, entry: dict[str, Any], index: int) -> Row:
-    return next(reader.rows([(index, dict(entry))]))
-
-
-def _parquet_entries(stream: IO[bytes], file: str, columns: Columns, is_streamed: bool) -> Entries:
-    # The reader of `datasets` hands a Python file to Arrow's threads, and the process aborts if one of them still holds
-    # it at exit. Without pre-buffering and threads, only the calling thread touches the file.
-    with pq.ParquetFile(stream, pre_buffer=False) as parquet:
-        audio, *others = _needed(parquet.schema_arrow, columns, file)
-        numbers = itertools.count(1)
-        for group in range(parquet.num_row_groups):
-            read = functools.partial(parquet.read_row_group, group, use_threads=False)
-            place = {"file": file, "row_group": group, "column": audio}
-            if is_streamed:
-                entries = read([audio, *others]).to_pylist()
-            elif _are_all_embedded(parquet, group, audio):
-                # Only the paths are read, if the cells have any.
-                entries = read([f"{audio}.path", *others]).to_pylist()
-                for row, entry in enumerate(entries):
-                    entry[audio] = stored((entry.get(audio) or {}).get("path"), **place, row=row)
-            else:
-                entries = _without_audio(read([audio, *others]), audio, place, 0)
-            yield from zip(numbers, entries, strict=False)
-
-
-def _are_all_embedded(parquet: pq.ParquetFile, group: int, audio: str) -> bool:
-    metadata = parquet.metadata.row_group(group)
-    for column in map(metadata.column, range(metadata.num_columns)):
-        if column.path_in_schema == f"{audio}.bytes":
-            return not column.statistics.null_count if column.is_stats_set else column.physical_type == "BYTE_ARRAY"
-    return False
-
-
-def _needed(schema: pa.Schema, columns: Columns, source: str) -> list[str]:
-    """The audio's column, and then the others that a row is made of."""
+def _needed(schema: pa.Schema, reading: Reading, source: str) -> list[str]:
+    """The audio's column, and then the others that rows are made of."""
     cells = [field.name for field in schema if _is_binary(field.type) or _holders(field.type)]
-    found = find_columns(schema.names, columns, source, cells)
-    rate = [name for name in schema.names if name == "sampling_rate"]
-    return list(dict.fromkeys([*found["audio"], *itertools.chain(*found.values()), *rate]))
+    inner = (
+        schema.field("json").type.names
+        if "json" in schema.names and pa.types.is_struct(schema.field("json").type)
+        else []
+    )
+    found = find_columns([*schema.names, *inner], reading.columns, source, cells)
+    named = {"sampling_rate", "json", *itertools.chain(*found.values())}
+    others = [name for name in schema.names if name not in cells and (name in named or reading.keeps_other)]
+    return list(dict.fromkeys([*found["audio"], *others]))
 
 
-def _without_audio(table: pa.Table, audio: str, place: dict[str, Any], first_row: int) -> list[dict[str, Any]]:
-    """A table's entries. A cell that holds audio gives way to its place, without being copied."""
+def _without_audio(table: pa.Table, audio: str, place_of: Callable[[int], Any]) -> list[dict[str, Any]]:
+    """A table's entries. A cell that holds audio gives way to the place of its row, without being copied."""
     cells = table[audio]
+    if not (_is_binary(cells.type) or pa.types.is_nested(cells.type)):
+        return list(map(_flat, table.to_pylist()))
     entries = table.drop_columns(audio).to_pylist() or [{} for _ in range(len(table))]
-    values = [None] * len(table)
+    notes: list[dict[str, Any]] = [{}] * len(table)
     is_held = [True] * len(table)
     if pa.types.is_struct(cells.type):
         fields = {name: pc.struct_field(cells, name) for name in cells.type.names}
-        values = pa.table({name: fields[name] for name in CELL.names[1:] if name in fields}).to_pylist() or values
+        notes = pa.table({name: fields[name] for name in fields if name not in HOLDERS}).to_pylist() or notes
         holders = [fields[name].is_valid() for name in _holders(cells.type)]
         is_held = functools.reduce(pc.or_, holders, cells.is_null()).to_pylist()
-    elif not (_is_binary(cells.type) or pa.types.is_nested(cells.type)):
-        values = cells.to_pylist()
-        is_held = [False] * len(table)
-    for row, (entry, value) in enumerate(zip(entries, values, strict=True)):
-        own = {"column": audio, "row": first_row + row, "sampling_rate": entry.get("sampling_rate")}
-        entry[audio] = stored(None, **place | own) | (value or {}) if is_held[row] else value
-    return entries
+    for row, entry in enumerate(entries):
+        cell = {"bytes": None, "sampling_rate": entry.get("sampling_rate"), **notes[row], "origin": place_of(row)}
+        entry[audio] = cell | {"place": cell["origin"]} if is_held[row] else cell
+    return list(map(_flat, entries))
 
 
 def _is_binary(kind: pa.DataType) -> bool:
@@ -277,39 +141,77 @@ def _holders(kind: pa.DataType) -> list[str]:
     return [name for name in HOLDERS if pa.types.is_struct(kind) and name in kind.names]
 
 
-def _tar_entries(stream: IO[bytes], file: str, columns: Columns, is_streamed: bool) -> Entries:
-    """Neighbouring files that agree up to the first dot of their names are a sample. The rest names a column."""
+def _parquet_entries(stream: IO[bytes], file: str, reading: Reading, is_streamed: bool) -> Entries:
+    # The reader of `datasets` hands a Python file to Arrow's threads, and the process aborts if one of them still holds
+    # it at exit. Without pre-buffering and threads, only the calling thread touches the file.
+    with pq.ParquetFile(stream, pre_buffer=False) as parquet:
+        audio, *others = _needed(parquet.schema_arrow, reading, file)
+        numbers = itertools.count(1)
+        for group in range(parquet.num_row_groups):
+            read = functools.partial(parquet.read_row_group, group, use_threads=False)
+            place_of = functools.partial(_in_parquet, file, group, audio)
+            if is_streamed:
+                entries = read([audio, *others]).to_pylist()
+            elif _are_all_embedded(parquet, group, audio):
+                # Only the paths are read, if the cells have any.
+                entries = read([f"{audio}.path", *others]).to_pylist()
+                for row, entry in enumerate(entries):
+                    entry[audio] = {**(entry.get(audio) or {}), "place": place_of(row)}
+            else:
+                entries = _without_audio(read([audio, *others]), audio, place_of)
+            yield from zip(numbers, map(_flat, entries), strict=False)
+
+
+def _in_parquet(file: str, row_group: int, column: str, row: int) -> dict[str, Any]:
+    return {"file": file, "row_group": row_group, "column": column, "row": row}
+
+
+def _are_all_embedded(parquet: pq.ParquetFile, group: int, audio: str) -> bool:
+    metadata = parquet.metadata.row_group(group)
+    for column in map(metadata.column, range(metadata.num_columns)):
+        if column.path_in_schema == f"{audio}.bytes":
+            return not column.statistics.null_count if column.is_stats_set else column.physical_type == "BYTE_ARRAY"
+    return False
+
+
+def _tar_entries(stream: IO[bytes], file: str, reading: Reading, is_streamed: bool) -> Entries:
+    """Neighbouring files that agree up to the first dot of their names are a sample."""
     with tarfile.open(fileobj=stream, mode="r|" if is_streamed else "r:") as archive:
         members = (each for each in archive if each.isfile() and not PurePosixPath(each.name).name.startswith("."))
-        keys = set[str]()
-        for number, (key, sample) in enumerate(itertools.groupby(members, lambda each: _key_and_column(each)[0]), 1):
+        keys: set[str] = set()
+        for number, (key, sample) in enumerate(itertools.groupby(members, _key_of), 1):
             if key in keys:
                 raise ValueError(f"The files of {key} are not neighbours in {file}. Make it with `tar --sort=name`.")
             keys.add(key)
-            entry = {}
-            notes = {"id": key}
-            for member in sample:
-                column = _key_and_column(member)[1]
-                content = archive.extractfile(member)
-                assert content is not None
-                if is_audio(member.name):
-                    place = {"file": file, "offset": member.offset_data, "size": member.size}
-                    entry[column] = (
-                        {"bytes": content.read(), "path": member.name} if is_streamed else stored(member.name, **place)
-                    )
-                elif column.endswith(("csv", "tsv", "jsonl", "trans.txt")):
-                    raise ValueError(f"{file} is not a WebDataset shard, as it holds {member.name}. Unpack it.")
-                elif column == "json" and isinstance(fields := json.load(content), dict):
-                    notes |= fields
-                elif column.endswith(("txt", "text", "transcript", "cls")):
-                    notes[column] = content.read().decode("utf-8-sig").strip()
-            if len(entry) == 1 and "audio" not in columns:  # Its suffix may differ from those of other samples.
-                entry = {"audio": entry.popitem()[1]}
-            if entry:
-                yield number, notes | entry
+            files = {member.name: _member_value(archive, member, file, is_streamed) for member in sample}
+            if any(map(is_audio, files)):
+                yield number, _sample_entry(files, "audio" in reading.columns)
 
 
-def _key_and_column(member: tarfile.TarInfo) -> tuple[str, str]:
+def _key_of(member: tarfile.TarInfo) -> str:
     path = PurePosixPath(member.name)
-    stem, _, column = path.name.partition(".")
-    return str(path.parent / stem), column.lower()
+    return str(path.parent / path.name.partition(".")[0])
+
+
+def _member_value(archive: tarfile.TarFile, member: tarfile.TarInfo, file: str, is_streamed: bool) -> Any:
+    name = member.name.lower()
+    if name.endswith((".csv", ".tsv", ".jsonl", ".trans.txt")):
+        raise ValueError(f"{file} is not a WebDataset shard, as it holds {member.name}. Unpack it.")
+    if is_audio(name) and not is_streamed:
+        return {"path": member.name, "place": {"file": file, "offset": member.offset_data, "size": member.size}}
+    if not is_audio(name) and not name.endswith((".json", ".txt", ".text", ".transcript", ".lab", ".cls")):
+        return None
+    content = cast(IO[bytes], archive.extractfile(member)).read()
+    if is_audio(name):
+        return {"path": member.name, "bytes": content}
+    return json.loads(content) if name.endswith(".json") else content.decode("utf-8-sig").strip()
+
+
+def _sample_entry(files: dict[str, Any], is_audio_named: bool) -> dict[str, Any]:
+    """What the files' names share is the sample's id, which may have dots too. The rest of each names its column."""
+    key = ".".join(shared_start(name.split(".")[:-1] for name in files))
+    entry = {name[len(key) + 1 :].lower(): value for name, value in files.items() if value is not None}
+    audio = [column for column in entry if is_audio(f".{column}")]
+    if len(audio) == 1 and not is_audio_named:  # Its suffix may differ from those of other samples.
+        entry["audio"] = entry.pop(audio[0])
+    return _flat(entry) | {"__key__": str(PurePosixPath(key))}

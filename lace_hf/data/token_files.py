@@ -1,200 +1,133 @@
-"""The files of a token set: the record of how it was made, and its parquet files with notes on their audio."""
+"""One parquet file of a token set: its columns, and notes on the clips and the audio that it was made from."""
 
+import functools
 import json
-import os
-import shutil
+import sys
 import zlib
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
-from dataclasses import asdict
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from tqdm.auto import tqdm
 
-from ..atomic import PARTIAL_PREFIX, atomic_file, keep_private
+from ..atomic import atomic_file
+from ..audio.cells import encoded_audio, file_of, holds_audio
 from ..audio.reader import Span
-from ..codec.defaults import token_set_options
-from ..codec.flat_ids import IDS_VERSION, FlatIds
-from ..codec.modeling_lace_codec import LaceCodecModel
-from ..migrations import earlier_meanings, is_recorded_as, token_set_fault, upgrade_token_record
-from ..quantization.options import Options, Overrides
-from ..quantization.resolution import from_record
 from .batches import ClipCoder
-from .cells import StoredAudio, file_of
-from .rows import COLUMNS, Row
+from .rows import COLUMNS, Row, without_folders
 
-# A set is of version 2 if it has what 0.2 would misread: `audio_scales`, flat ids that name their layer, pieces of
-# recordings, or the files of a stream.
-VERSIONS = (1, 2)
-RECORD = "lace_tokens.json"
-
-
-def read_record(folder: Path) -> dict[str, Any]:
-    """How a token set was made, with the keys of today's records."""
-    if not (folder / RECORD).is_file():
-        raise FileNotFoundError(f"{folder} is not a token set: it has no {RECORD}. Make one with `lace tokenize`.")
-    record: dict[str, Any] = json.loads((folder / RECORD).read_bytes())
-    if record.get("version") not in VERSIONS:
-        raise ValueError(f"{folder} has format version {record.get('version')}, which needs a newer lace-hf.")
-    options = _as_json(from_record(record["options"]))
-    return upgrade_token_record(record | {"options": options})
-
-
-def _as_json(options: Options) -> dict[str, Any]:
-    return dict(json.loads(json.dumps(asdict(options))))
-
-
-def write_record(folder: Path, record: dict[str, Any]) -> None:
-    """Replace a set's record, whole or not at all."""
-    with atomic_file(folder / RECORD, overwrite=True) as partial:
-        partial.write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
-
-
-def recorded_codec(folder: Path) -> str | None:
-    """The name of the codec that a token set was begun with, empty for a local one. None if there is no set."""
-    return read_record(folder)["codec"] if (folder / RECORD).is_file() else None
-
-
-def file_at(folder: Path, record: dict[str, Any], index: int) -> Path:
-    """With these names, `datasets.load_dataset(folder)` finds the files. Nobody knows how many a stream will fill."""
-    total = "" if record["streamed"] else f"-of-{record['files']:05}"
-    return folder / "data" / f"train-{index:05}{total}.parquet"
-
-
-def files_of(folder: Path, record: dict[str, Any]) -> list[Path]:
-    """The paths that a finished set has."""
-    if record["files"] is None:
-        raise ValueError(f"{folder} lacks the end of its stream. Run the same `lace tokenize` again.")
-    return [file_at(folder, record, index) for index in range(record["files"])]
-
-
-def count_missing_files(folder: Path) -> int:
-    """How many of a set's files are yet to be written."""
-    return sum(not path.exists() for path in files_of(folder, read_record(folder)))
-
-
-def finished_record(folder: Path) -> dict[str, Any]:
-    """`read_record`, unless the set lacks some of its files."""
-    record = read_record(folder)
-    if missing := count_missing_files(folder):
-        raise ValueError(
-            f"{folder} lacks {missing} of its {record['files']} files. Run the same `lace tokenize` again."
-        )
-    return record
-
-
-def options_for(folder: Path, codec: LaceCodecModel, overrides: Overrides, flat: bool) -> Options:
-    """Those of a new set. One that exists goes on as it began, if its release meant that by the same call."""
-    for_new_tts = not (flat or codec.belongs_to_tts)
-    options = token_set_options(codec.config, overrides, for_new_tts)
-    if not (folder / RECORD).exists():
-        return options
-    recorded = read_record(folder)["options"]
-    for meaning, has_tts_defaults in earlier_meanings(overrides):
-        with suppress(ValueError):
-            meant = token_set_options(codec.config, meaning, for_new_tts and has_tts_defaults)
-            if is_recorded_as(recorded, _as_json(meant)):
-                return from_record(recorded)
-    return options
-
-
-def claim(
-    folder: Path, record: dict[str, Any], codec: LaceCodecModel, sources: Iterable[str | os.PathLike[str]]
-) -> None:
-    """Begin a set, which is no more open to others than its `sources`. Raise if the folder holds anything else."""
-    if (folder / RECORD).exists() and _came_to_nothing(folder):
-        for path in files_of(folder, read_record(folder)):
-            path.unlink()
-        write_record(folder, record)
-    elif (folder / RECORD).exists():
-        before = read_record(folder)
-        if fault := token_set_fault(before):
-            raise FileExistsError(
-                f"{folder} {fault}, so it cannot go on. "
-                "To redo it, remove it or choose another folder, and run the same command again."
-            )
-        if before["fingerprint"] in codec.fingerprints():
-            record = record | {"fingerprint": before["fingerprint"]}
-        free = ("version", "ids_version", "files") if record["streamed"] else ("version", "ids_version")
-        changed = [key for key in record if key not in free and before.get(key) != record[key]]
-        if changed == ["batched"]:
-            how = "in batches" if before["batched"] else "clip by clip"
-            raise FileExistsError(f"{folder} was coded {how}. Drop --batch-size, or choose another folder.")
-        if "options" in changed and not set(changed) - {"options", "vbr_version", "vocab_size"}:
-            old = (f"{name}={value}" for name, value in before["options"].items() if record["options"][name] != value)
-            raise FileExistsError(
-                f"{folder} holds tokens that differ in options: {', '.join(old)}. Give those, or choose another folder."
-            )
-        if "clips_per_file" in changed and not set(changed) - {"clips_per_file", "files", "file_starts"}:
-            raise FileExistsError(f"To go on with {folder}, give --clips-per-file {before['clips_per_file']}.")
-        if changed:
-            changed = ["flat ids" if key == "vocab_size" else key for key in changed if key != "file_starts"]
-            raise FileExistsError(f"{folder} holds tokens that differ in {', '.join(changed)}. Choose another folder.")
-    elif folder.exists() and any(not path.name.startswith(PARTIAL_PREFIX) for path in folder.iterdir()):
-        raise FileExistsError(f"{folder} is not empty and holds no tokens. Choose another folder.")
-    else:
-        folder.mkdir(parents=True, exist_ok=True)
-        keep_private(folder, sources)
-        write_record(folder, record)
-    (folder / "data").mkdir(exist_ok=True)
-    for left_by_a_kill in (folder / "data").glob(f"{PARTIAL_PREFIX}*"):
-        shutil.rmtree(left_by_a_kill)
-
-
-def _came_to_nothing(folder: Path) -> bool:
-    """Whether a run has ended here without a single row, so that another loses nothing by replacing it."""
-    paths = files_of(folder, record) if (record := read_record(folder))["files"] else []
-    return bool(paths) and all(path.exists() and not pq.read_metadata(path).num_rows for path in paths)
-
+_TOKEN_COLUMNS = {
+    "id": pa.string(),
+    "speaker_id": pa.string(),
+    "text": pa.string(),
+    "audio_codes": pa.list_(pa.list_(pa.int32())),
+    "durations": pa.list_(pa.list_(pa.uint8())),
+    "num_segments": pa.int64(),
+    "num_samples": pa.int64(),
+    "input_ids": pa.list_(pa.int32()),
+    "audio_scales": pa.list_(pa.float32()),
+    "source_id": pa.string(),
+    "recording": pa.string(),
+    "channels": pa.list_(pa.int64()),
+    "start": pa.float64(),
+    "end": pa.float64(),
+    "fingerprint": pa.string(),
+}
+# The trainers and the processor give these a meaning too.
+_RESERVED = {*_TOKEN_COLUMNS, *COLUMNS, "labels", "attention_mask", "audio_ids", "voice", "voice_ids", "speed"}
+_DTYPES = {bool: "bool", int: "int64", float: "float64"}
 
 _UNREADABLE = b"lace_unreadable"
-_AUDIO = b"lace_audio_crc32"
 _LABELS = b"lace_labels_crc32"
-_SCHEMA = pa.schema(
-    {
-        "id": pa.string(),
-        "speaker_id": pa.string(),
-        "text": pa.string(),
-        "audio_codes": pa.list_(pa.list_(pa.int32())),
-        "durations": pa.list_(pa.list_(pa.uint8())),
-        "num_segments": pa.int64(),
-        "num_samples": pa.int64(),
+_STAMPS = b"lace_stamps_crc32"
+_CONTENTS = b"lace_contents_crc32"
+_STAMPS_IN_SECONDS = b"lace_audio_crc32"
+_BLOCK_BYTES = 2**20
+
+
+def schema_of(record: Mapping[str, Any]) -> pa.Schema:
+    """The columns of a set that has this record."""
+    optional = {
+        "input_ids": record["vocab_size"],
+        "audio_scales": record["options"]["normalize"],
+        "source_id": record["max_seconds"],
     }
-)
+    own = {name: kind for name, kind in _TOKEN_COLUMNS.items() if optional.get(name, True)}
+    return pa.schema(own | {_column_name(name): pa.type_for_alias(dtype) for name, dtype in record["columns"].items()})
 
 
-def write_file(path: Path, clips: list[Row], coder: ClipCoder, progress: tqdm) -> None:
-    """Code some clips, and write their rows whole or not at all."""
-    rows, unreadable = coder.rows(clips, progress)
-    extras = {"input_ids": pa.list_(pa.int32())} if coder.flat else {}
-    extras |= {"audio_scales": pa.list_(pa.float32())} if coder.options.normalize else {}
-    extras |= {"source_id": pa.string(), "start": pa.float64(), "end": pa.float64()} if coder.max_seconds else {}
+def widen(dtypes: dict[str, str], other: Mapping[str, Any]) -> None:
+    """Make the `dtypes` of a source's own columns hold one more row. What is neither a number nor a flag is text."""
+    for name, value in other.items():
+        before = dtypes.get(name)
+        if value is None or before == "string":
+            continue
+        dtype = "string" if isinstance(value, int) and abs(value) >= 2**63 else _DTYPES.get(type(value), "string")
+        if before not in (None, dtype):
+            dtype = "float64" if {before, dtype} == {"int64", "float64"} else "string"
+        dtypes[name] = dtype
+
+
+def write_file(path: Path, clips: Sequence[Row], coder: ClipCoder, record: Mapping[str, Any], progress: tqdm) -> bool:
+    """Write the rows of some clips whole or not at all. Of a file that exists, only those that it lacks are coded.
+
+    Return whether anything changed.
+    """
+    kept = pq.read_table(path).to_pylist() if path.exists() else []
+    lacking = {name for name, _ in unreadable_in(path)} if path.exists() else None
+    rows, unreadable = coder.rows([clip for clip in clips if lacking is None or clip["id"] in lacking], progress)
+    if lacking is not None and unreadable == unreadable_in(path):
+        return False
+    if lacking is None and path.exists():
+        tqdm.write(f"Another process has coded {path} too, as locks do not reach its machine.", sys.stderr)
+
+    by_id = {clip["id"]: clip for clip in clips}
+    for row in rows:
+        clip = by_id[row["source_id"]]
+        row |= {"recording": clip["recording"], "channels": clip["audio"].get("channels")}
+        row["fingerprint"] = record["fingerprint"]
+        for name, value in clip.get("other", {}).items():
+            row[_column_name(name)] = _as_text(value) if record["columns"].get(name) == "string" else value
+    order = {name: index for index, name in enumerate(by_id)}
+    rows = sorted(kept + rows, key=lambda row: order[row.get("source_id", row["id"])])
+
+    cells = _readable_cells(clips, unreadable)
     notes = {
         _UNREADABLE: json.dumps(unreadable),
-        _AUDIO: _audio_checksum(clips, unreadable),
-        _LABELS: _label_checksum(clips),
+        _LABELS: _labels(clips),
+        _STAMPS: _stamps(cells),
+        _CONTENTS: _contents(cells),
     }
-    table = pa.Table.from_pylist(rows, pa.schema([*_SCHEMA, *extras.items()], notes))
-    _write_table(path, table, {file for clip in clips if (file := file_of(clip["audio"]))})
+    table = pa.Table.from_pylist(rows, schema_of(record).with_metadata(notes))
+    write_table(path, table, {file for cell in cells if (file := file_of(cell))})
+    return True
 
 
-def is_done(path: Path, clips: Iterable[Row]) -> bool:
-    """Whether a file has the tokens of all these clips. It is an error if it has those of others."""
-    if not path.exists():
-        return False
+def check_unchanged(path: Path, clips: Sequence[Row]) -> None:
+    """Raise unless a file was made of these very clips."""
     notes = pq.read_schema(path).metadata
-    unreadable = unreadable_in(path)
-    clips = list(clips)
-    # 0.2 noted nothing of the labels, nor of the audio in parquet files.
-    if notes[_AUDIO] not in (b"", _audio_checksum(clips, unreadable)):
-        raise FileExistsError(f"{path.parents[1]} holds tokens of audio that has changed since. Choose another folder.")
-    if notes.get(_LABELS) not in (None, _label_checksum(clips)):
+    if _LABELS in notes:
+        has_same_labels = notes[_LABELS] == _labels(clips)
+    else:  # 0.2 noted none, and read no spans.
+        texts = {clip["id"]: clip["text_normalized"] for clip in clips if Span.of(clip["audio"]) == Span()}
+        rows = pq.read_table(path, columns=["id", "text"]).to_pylist()
+        has_same_labels = all(texts.get(row["id"]) == row["text"] for row in rows)
+    if not has_same_labels:
         raise FileExistsError(f"{path.parents[1]} holds tokens that differ in data. Choose another folder.")
-    return not unreadable
+
+    cells = _readable_cells(clips, unreadable_in(path))
+    try:
+        if _STAMPS in notes:
+            # A copy has other times, so those only spare us from reading the audio.
+            has_same_audio = notes[_STAMPS] == _stamps(cells) or notes[_CONTENTS] == _contents(cells)
+        else:
+            has_same_audio = notes[_STAMPS_IN_SECONDS] in (b"", _crc32(list(map(_stamp_in_seconds, cells))))
+    except FileNotFoundError as error:
+        raise FileExistsError(f"{path.parents[1]} holds tokens of {error.filename}, which is gone.") from error
+    if not has_same_audio:
+        raise FileExistsError(f"{path.parents[1]} holds tokens of audio that has changed since. Choose another folder.")
 
 
 def unreadable_in(path: Path) -> list[tuple[str, str]]:
@@ -202,49 +135,78 @@ def unreadable_in(path: Path) -> list[tuple[str, str]]:
     return [(name, reason) for name, reason in json.loads(pq.read_schema(path).metadata[_UNREADABLE])]
 
 
-def upgrade_ids(folder: str | os.PathLike[str]) -> bool:
-    """Rewrite the flat ids of a set that 0.2 made, from its codes. Return whether the folder holds such a set."""
-    folder = Path(folder)
-    if not (folder / RECORD).is_file() or (record := read_record(folder))["ids_version"] != 1:
-        return False
-    layers = record["options"]["num_quantizers"]
-    longest = record["options"]["max_duration"]
-    layout = FlatIds(record["vocab_size"] // longest, layers, longest)
-    for path in tqdm(list(filter(Path.exists, files_of(folder, record))), "Rewriting ids", unit="file", delay=2):
-        table = pq.read_table(path)
-        rows = zip(table["audio_codes"].to_pylist(), table["durations"].to_pylist(), strict=True)
-        ids = [layout.flatten(np.array(codes), np.array(durations)) for codes, durations in rows]
-        column = table.schema.get_field_index("input_ids")
-        table = table.set_column(column, table.field(column), pa.array(ids, table.field(column).type))
-        _write_table(path, table)
-    # The record changes last, so that an interrupted upgrade is done again.
-    write_record(folder, record | {"version": VERSIONS[-1], "vocab_size": len(layout), "ids_version": IDS_VERSION})
-    return True
+def clip_ids_in(path: Path) -> set[str]:
+    """Those of the clips that a file was made of, whether or not they could be read."""
+    column = "source_id" if "source_id" in pq.read_schema(path).names else "id"
+    return {*pq.read_table(path, columns=[column])[column].to_pylist(), *(name for name, _ in unreadable_in(path))}
 
 
-def _label_checksum(clips: list[Row]) -> bytes:
-    return _crc32([[*(clip[name] for name in COLUMNS[1:]), Span.of(clip["audio"])] for clip in clips])
-
-
-def _audio_checksum(clips: list[Row], unreadable: list[tuple[str, str]]) -> bytes:
-    """Changes with the audio of any clip that could be read."""
-    left_out = {name for name, _ in unreadable}
-    return _crc32([_stamp(clip["audio"]) for clip in clips if clip["id"] not in left_out])
-
-
-def _stamp(cell: Mapping[str, Any]) -> list[int]:
-    if (file := file_of(cell)) is None:
-        return [zlib.crc32(cell["bytes"])]
-    # A shard that is downloaded again has another time.
-    return [file.stat().st_size] + [int(file.stat().st_mtime)] * (not isinstance(cell, StoredAudio))
-
-
-def _crc32(value: Any) -> bytes:
-    return b"%d" % zlib.crc32(json.dumps(value).encode())
-
-
-def _write_table(path: Path, table: pa.Table, sources: Iterable[Path] = ()) -> None:
+def write_table(path: Path, table: pa.Table, sources: Iterable[Path] = ()) -> None:
     with atomic_file(path, True, sources) as partial, pq.ParquetWriter(partial, table.schema) as writer:
         # `datasets` cannot read a group of no rows.
         if len(table):
             writer.write_table(table)
+
+
+def _column_name(name: str) -> str:
+    return f"corpus_{name}" if name in _RESERVED else name
+
+
+def _as_text(value: Any) -> str | None:
+    if isinstance(value, str):
+        return without_folders(value)
+    if isinstance(value, list | dict):
+        strings_cleaned = json.loads(json.dumps(value, default=str), object_hook=_without_folders)
+        return json.dumps(strings_cleaned, ensure_ascii=False)
+    return None if value is None else str(value)
+
+
+def _without_folders(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: without_folders(value) if isinstance(value, str) else value for name, value in fields.items()}
+
+
+def _readable_cells(clips: Sequence[Row], unreadable: list[tuple[str, str]]) -> list[Mapping[str, Any]]:
+    left_out = {name for name, _ in unreadable}
+    return [clip["audio"] for clip in clips if clip["id"] not in left_out]
+
+
+def _labels(clips: Sequence[Row]) -> bytes:
+    return _crc32([[*(clip[name] for name in COLUMNS[1:]), Span.of(clip["audio"])] for clip in clips])
+
+
+def _stamps(cells: Sequence[Mapping[str, Any]]) -> bytes:
+    """The size and time of each cell's file. Audio that is in no file has to be read."""
+    stamps = []
+    for cell in cells:
+        if file := file_of(cell):
+            status = file.stat()
+            stamps.append([file.name, status.st_size, status.st_mtime_ns])
+        else:
+            stamps.append([zlib.crc32(encoded_audio(cell) or b"")])
+    return _crc32(stamps)
+
+
+def _stamp_in_seconds(cell: Mapping[str, Any]) -> list[int]:
+    """What releases before 0.4 noted."""
+    if (file := file_of(cell)) is None:
+        return [zlib.crc32(encoded_audio(cell) or b"")]
+    return [file.stat().st_size] if holds_audio(cell) else [file.stat().st_size, int(file.stat().st_mtime)]
+
+
+def _contents(cells: Sequence[Mapping[str, Any]]) -> bytes:
+    of_file = functools.cache(_file_crc32)  # A recording may have many spans.
+    return _crc32(
+        [zlib.crc32(encoded_audio(cell) or b"") if holds_audio(cell) else of_file(cell["path"]) for cell in cells]
+    )
+
+
+def _file_crc32(path: str) -> int:
+    checksum = 0
+    with Path(path).open("rb") as file:
+        while block := file.read(_BLOCK_BYTES):
+            checksum = zlib.crc32(block, checksum)
+    return checksum
+
+
+def _crc32(value: Any) -> bytes:
+    return b"%d" % zlib.crc32(json.dumps(value).encode())

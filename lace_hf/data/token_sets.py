@@ -1,57 +1,45 @@
-"""Speech as a parquet data set of tokens. See docs/reference/data.md."""
+"""Speech as a parquet data set of tokens, coded by any number of shards. See docs/reference/data.md."""
 
 import functools
 import glob
-import itertools
-import json
 import math
 import os
+import re
 import sys
-import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import datasets
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
+from filelock import FileLock, Timeout
+from torch import distributed
 from tqdm.auto import tqdm
 
+from ..audio.cells import encoded_audio, holds_audio
 from ..audio.reader import Span
 from ..codec.fingerprint import VBR_VERSION
 from ..codec.flat_ids import IDS_VERSION, FlatIds
 from ..codec.loading import load_codec
 from ..codec.modeling_lace_codec import LaceCodecModel
-from ..devices import processes
-from ..migrations import EARLIER_COLUMNS, may_have_earlier_columns
+from ..devices import launched_rank
+from . import token_folder
 from .batches import ClipCoder, default_batch_size
-from .rows import Columns, Row
-from .speech import Source, Speech, hub_id_of, load_speech
-from .token_files import (
-    RECORD,
-    VERSIONS,
-    claim,
-    file_at,
-    files_of,
-    finished_record,
-    is_done,
-    options_for,
-    read_record,
-    unreadable_in,
-    upgrade_ids,
-    write_file,
-    write_record,
-)
+from .columns import Columns
+from .rows import Row
+from .sources import CorpusReader, Source
+from .speech import hub_id_of
+from .token_files import check_unchanged, schema_of, unreadable_in, widen, write_file
+from .token_folder import RECORD, VERSION, Record, read_plan, read_record
+from .token_plan import Plan, Planner
 
-# A file is the unit of work and of memory, so it takes no more than this of a stream, or of recordings to cut.
-_BYTES_PER_FILE = 2**26
 _BYTES_PER_SECOND = 32_000
 
 
 class Report(NamedTuple):
-    """How many clips a token set has, how many of those lack text, and the id and fault of each that it omits."""
+    """How many clips a set or a shard has, how many of those lack text, and the id and fault of each that it omits."""
 
     clips: int
     without_text: int
@@ -71,12 +59,13 @@ def tokenize_corpus(
     max_seconds: float | None = None,
     clips_per_file: int = 500,
     batch_size: int | None = None,
+    shard: str | tuple[int, int] | None = None,
     **options: Any,
 ) -> Report:
-    """Tokenize speech into `folder`. Run again after an interruption, it keeps the files that are done.
+    """Tokenize speech into `folder`. Run again, it keeps the files that are done, and codes the clips that are new.
 
     A clip that cannot be read is left out and reported, so that it does not cost the hours before it, and the next run
-    tries it again. Under `accelerate launch`, every process must call this with the same folder.
+    tries it again.
 
     Args:
         speech, split, columns, streaming: As for `load_speech`, whose result is a source too. Channels are mixed down.
@@ -88,166 +77,224 @@ def tokenize_corpus(
         clips_per_file: A file is the unit of work and of memory.
         batch_size: Up to this many clips of like length are coded together, and 1 is exact. By default a GPU takes
             batches by their seconds of audio, a CPU takes one clip at a time, and a resumed set goes on as it began.
+        shard: `"I/N"` or `(I, N)`, to code only every Nth file from number I on, counted from 0. Shards wait for no
+            other, and the set is whole when the last has ended. The processes of `accelerate launch` divide the work in
+            the same way.
         options: As for `LaceCodecModel.encode`. The defaults are those of `lace tokenize`, which suit a new TTS model.
             With `flat`, or for the `codec` of a TTS model, they are the codec's own.
     """
     for name, number in [("clips_per_file", clips_per_file), ("batch_size", batch_size), ("max_seconds", max_seconds)]:
         if number is not None and not 1 <= number < math.inf:
             raise ValueError(f"{name} must be at least 1, not {number}.")
+    share = _Share(*_parse_shard(shard), *launched_rank())
     folder = Path(folder)
-    state = processes()
-    align = not flat if align is None else align
     codec = codec if isinstance(codec, LaceCodecModel) else load_codec(codec)
-    chosen = options_for(folder, codec, options, flat)
-    before = read_record(folder) if (folder / RECORD).exists() else {}
-    if batch_size is None:
-        batch_size = (None if before["batched"] else 1) if before else default_batch_size(codec)
-    with state.main_process_first():
-        if flat:
-            upgrade_ids(folder)
-        clips = _as_begun(functools.partial(load_speech, speech, split, streaming=streaming), columns, before)
-    is_stream = isinstance(clips, datasets.IterableDataset)
-    layout = FlatIds(codec.config.codebook_size, chosen.num_quantizers, chosen.max_duration)
-    record = {
-        "version": VERSIONS[bool(chosen.normalize or flat or max_seconds or is_stream)],
-        "codec": codec.origin,
-        "fingerprint": codec.fingerprint(),
-        "options": asdict(chosen),
-        "vbr_version": VBR_VERSION if chosen.vbr else None,
-        "aligned": align,
-        "vocab_size": len(layout) if flat else None,
-        "ids_version": IDS_VERSION if flat else None,
-        # Not the size, so that a run that ran out of memory can go on with smaller batches.
-        "batched": batch_size != 1,
-        "streamed": is_stream,
-        "max_seconds": max_seconds,
-        "data": {"hub_id": hub_id_of(speech), "split": split} | _describe(clips),
+    chosen = token_folder.options_for(folder, codec, options, flat)
+    if batch_size is None and not (folder / RECORD).exists():
+        batch_size = default_batch_size(codec)
+    elif batch_size is None and not read_record(folder)["batched"]:
+        batch_size = 1
+    coder = ClipCoder(codec, chosen, not flat if align is None else align, batch_size, flat, max_seconds)
+    corpus = CorpusReader(speech, split, columns, streaming, keeps_other=True)
+    if flat:
+        token_folder.upgrade_ids(folder)
+
+    record = _record_of(coder) | {
+        "data": {"hub_id": hub_id_of(speech), "split": split},
         "clips_per_file": clips_per_file,
-    } | _plan_files(clips, clips_per_file, max_seconds, before)
-    if state.is_main_process:
-        claim(folder, json.loads(json.dumps(record)), codec, [speech] if isinstance(speech, str | os.PathLike) else [])
-    state.wait_for_everyone()
-    if not (folder / RECORD).exists():
-        raise FileNotFoundError(f"{folder} must be on a file system that all the machines share.")
-    coder = ClipCoder(codec, chosen, align, batch_size, flat, max_seconds)
-    label = "Tokenizing" if state.num_processes == 1 else f"Tokenizing, process 1 of {state.num_processes}"
-    with tqdm(desc=label, unit="clip", delay=2, disable=not state.is_main_process) as progress:
-        (_write_stream if is_stream else _write_missing_files)(clips, folder, record, coder, progress)
-    state.wait_for_everyone()
-    return _report(files_of(folder, read_record(folder)))
+    }
+    job = _Job(folder, corpus, coder, record, [speech] if isinstance(speech, str | os.PathLike) else [])
+    paths = job.code_stream(share) if corpus.is_stream else job.code(share)
+    if shard is None and distributed.is_initialized():
+        distributed.barrier()  # The caller has joined its processes, so each may go on to read the whole set.
+    return _report(paths, is_whole=share.num_shards * share.num_ranks == 1)
 
 
-def read_tokens(folder: str | os.PathLike[str]) -> tuple[datasets.Dataset, dict[str, Any]]:
+def read_tokens(folder: str | os.PathLike[str]) -> tuple[datasets.Dataset, Record]:
     """The rows and the record of a finished token set."""
-    record = finished_record(Path(folder))
-    paths = files_of(Path(folder).resolve(), record)
-    return datasets.load_dataset(
-        "parquet", data_files=[glob.escape(str(path)) for path in paths], split="train"
-    ), record
+    record = token_folder.finished_record(Path(folder))
+    files = [glob.escape(str(Path(folder, name).resolve())) for name in record["files"]]
+    # Files that were added later may have more columns.
+    features = datasets.Features.from_arrow_schema(schema_of(record)) if record["version"] == VERSION else None
+    return datasets.load_dataset("parquet", data_files=files, features=features, split="train"), record
 
 
-def _as_begun(load: Callable[[Columns | None], Speech], columns: Columns | None, before: dict[str, Any]) -> Speech:
-    """A set of 0.1 or 0.2 goes on with the clips that it began with, where the corpus is now read otherwise."""
-    if before and may_have_earlier_columns(before) and not columns:
-        for reading in ({}, *EARLIER_COLUMNS):
-            with suppress(ValueError, OSError):
-                if _describe(clips := load(reading)).items() <= before["data"].items():
-                    if reading:
-                        print("This set goes on without some texts or speakers, as it began.", file=sys.stderr)
-                    return clips
-    return load(columns)
+class _Share(NamedTuple):
+    """The files of one shard, and among those, of one of its launched processes."""
+
+    shard: int
+    num_shards: int
+    rank: int
+    num_ranks: int
+
+    def has(self, number: int) -> bool:
+        turn, shard = divmod(number, self.num_shards)
+        return shard == self.shard and turn % self.num_ranks == self.rank
 
 
-def _describe(clips: Speech) -> dict[str, int | None]:
-    """The checksum changes with any clip's id, speaker, text or span. A stream has only those of its files."""
-    if isinstance(clips, datasets.IterableDataset):
-        return {"clips": None, "crc32": None}
-    checksum = 0
-    spans = [name for name in Span._fields if name in clips.features["audio"]]
-    for table in clips.with_format("arrow").iter(1000):
-        batch = table.drop_columns("audio").to_pydict() | {
-            n: pc.struct_field(table["audio"], n).to_pylist() for n in spans
-        }
-        checksum = zlib.crc32(json.dumps(batch, sort_keys=True).encode(), checksum)
-    return {"clips": len(clips), "crc32": checksum}
+def _parse_shard(shard: str | tuple[int, int] | None) -> tuple[int, int]:
+    text = "/".join(map(str, shard)) if isinstance(shard, tuple | list) else str("0/1" if shard is None else shard)
+    if not (match := re.fullmatch(r"(\d+)/(\d+)", text)) or int(match[1]) >= int(match[2]):
+        raise ValueError(f"The shard must be I/N, with I from 0 to N - 1, such as 0/8. It is {text}.")
+    return int(match[1]), int(match[2])
 
 
-def _plan_files(
-    clips: Speech, clips_per_file: int, max_seconds: float | None, before: dict[str, Any]
-) -> dict[str, Any]:
-    if isinstance(clips, datasets.IterableDataset):
-        return {"files": None}
-    if not max_seconds:
-        return {"files": -(-len(clips) // clips_per_file)}
-    # The plan is kept, as it would change with the size of a damaged recording that is repaired.
-    sizes = map(len, _in_files(clips, clips_per_file, _bytes_to_cut))
-    starts = before.get("file_starts") or list(itertools.accumulate(sizes, initial=0))[:-1]
-    return {"files": len(starts), "file_starts": starts}
+def _record_of(coder: ClipCoder) -> Record:
+    options = coder.options
+    layout = FlatIds(coder.codec.config.codebook_size, options.num_quantizers, options.max_duration)
+    return {
+        "version": VERSION,
+        "codec": coder.codec.origin,
+        "fingerprint": coder.codec.fingerprint(),
+        "options": token_folder.as_json(options),
+        "vbr_version": VBR_VERSION if options.vbr else None,
+        "aligned": coder.align,
+        "vocab_size": len(layout) if coder.flat else None,
+        "ids_version": IDS_VERSION if coder.flat else None,
+        # Not the size, so that a run that ran out of memory can go on with smaller batches.
+        "batched": coder.batch_size != 1,
+        "max_seconds": coder.max_seconds,
+        "columns": {},
+        "files": None,
+    }
 
 
-def _in_files(clips: Iterable[Row], clips_per_file: int, size_of: Callable[[Row], float]) -> Iterator[list[Row]]:
-    held: list[Row] = []
-    size = 0.0
-    for clip in clips:
-        held.append(clip)
-        if (size := size + size_of(clip)) >= _BYTES_PER_FILE or len(held) == clips_per_file:
-            yield held
-            held = []
-            size = 0.0
-    if held:
-        yield held
+@dataclass
+class _Job:
+    """One process's work on a set. `record` is that of a new set, and `sources` say how private it must be."""
+
+    folder: Path
+    corpus: CorpusReader
+    coder: ClipCoder
+    record: Record
+    sources: list[str | os.PathLike[str]]
+
+    def code(self, share: _Share) -> list[Path]:
+        """Plan all the files, which checks the whole corpus before hours are spent on it, and then code our own."""
+        while True:
+            stored = self._stored_plan()
+            planner = self._planner(stored)
+            for _ in self._groups(planner):
+                pass
+            if stored.files and planner.plan != stored:
+                # Another corpus may have the same ids, and must not add to the set.
+                for number, clips in self._groups(self._planner(stored)):
+                    if number < len(stored.files) and (path := self.folder / stored.files[number]).exists():
+                        check_unchanged(path, clips)
+            self._begin()
+            if self._commit(stored, planner.plan):
+                return self._code_files(self._planner(planner.plan), share)
+
+    def code_stream(self, share: _Share) -> list[Path]:
+        """A stream is read only once, so its plan is known only at its end."""
+        self._begin()
+        stored = self._stored_plan()
+        if read_record(self.folder)["files"] is None:  # Only the same groups fit the files that were written.
+            self.record["clips_per_file"] = read_record(self.folder)["clips_per_file"]
+        planner = self._planner(stored)
+        paths = self._code_files(planner, share)
+        if not self._commit(stored, planner.plan):
+            raise FileExistsError(f"Another process has tokenized another stream into {self.folder}.")
+        return paths
+
+    def _begin(self) -> None:
+        token_folder.begin(self.folder, self.record, self.coder.codec.fingerprints(), self.sources)
+
+    def _stored_plan(self) -> Plan:
+        if not (self.folder / RECORD).exists():
+            return Plan()
+        self._begin()
+        with token_folder.lock(self.folder):
+            stored = read_record(self.folder)
+            self.record |= {key: stored[key] for key in ("fingerprint", "columns")}
+            return read_plan(self.folder)
+
+    def _planner(self, plan: Plan) -> Planner:
+        return Planner(plan, self.record["clips_per_file"], functools.partial(_bytes_of, self.coder.max_seconds))
+
+    def _groups(self, planner: Planner) -> Iterator[tuple[int, list[Row]]]:
+        for number, clips in planner.groups(self.corpus.rows()):
+            for clip in clips:
+                widen(self.record["columns"], clip.get("other", {}))
+            yield number, clips
+        if planner.num_lost:
+            raise FileExistsError(
+                f"{self.folder} holds tokens that differ in data: the corpus lacks {planner.num_lost:,} of its clips. "
+                "Choose another folder."
+            )
+
+    def _commit(self, stored: Plan, plan: Plan) -> bool:
+        """Store the plan, unless another process has stored a different one since we read ours."""
+        with token_folder.lock(self.folder):
+            current = read_plan(self.folder)
+            if current == stored and plan != stored:
+                changes = {key: self.record[key] for key in ("data", "columns", "clips_per_file")}
+                token_folder.write_plan(self.folder, plan, changes)
+            return current in (stored, plan)
+
+    def _code_files(self, planner: Planner, share: _Share) -> list[Path]:
+        paths = []
+        busy: dict[Path, list[Row]] = {}
+        counts = planner.plan.sizes()
+        total = sum(count for number, count in enumerate(counts) if share.has(number))
+        is_known = counts and not self.coder.max_seconds
+        with tqdm(
+            desc="Tokenizing", total=total if is_known else None, unit="clip", delay=2, disable=share.rank > 0
+        ) as progress:
+            for number, clips in self._groups(planner):
+                if not share.has(number):
+                    continue
+                paths.append(path := self.folder / planner.files[number])
+                try:
+                    self._code_file(path, clips, progress, wait=False)
+                except Timeout:
+                    _warn(f"Another process is coding {path}, so this one goes on with the next file.")
+                    busy = {other: own for other, own in busy.items() if not other.exists()} | {path: clips}
+            for path, clips in busy.items():  # That process may yet die.
+                self._code_file(path, clips, progress, wait=True)
+        return paths
+
+    def _code_file(self, path: Path, clips: list[Row], progress: tqdm, wait: bool) -> None:
+        if path.exists():
+            check_unchanged(path, clips)
+            progress.update(len(clips) - len(unreadable_in(path)))
+            if not unreadable_in(path):
+                return
+        lock = FileLock(path.with_name(f".{path.name}.lock"))
+        with lock.acquire(blocking=wait):
+            existed = path.exists()
+            has_changed = write_file(path, clips, self.coder, self.record, progress)
+        with suppress(OSError):  # Whoever takes the lock from now on finds the file.
+            Path(lock.lock_file).unlink()
+        if existed and has_changed and read_record(self.folder)["version"] == VERSION:
+            with token_folder.lock(self.folder):
+                token_folder.write_card(self.folder)
 
 
-def _bytes_to_cut(clip: Row) -> float:
+def _bytes_of(max_seconds: float | None, clip: Row) -> float:
+    """The audio that a row of a stream holds, or that of a recording which may have to be cut."""
     cell = clip["audio"]
-    span = Span.of(clip["audio"])
-    with suppress(OSError, ValueError):
-        if span.end and not clip["text_normalized"]:
-            return (span.end - (span.start or 0)) * _BYTES_PER_SECOND
-        if not clip["text_normalized"]:
-            return Path(cell["path"]).stat().st_size if (content := cell["bytes"]) is None else len(content)
-    return 0
+    if cell["bytes"] is not None or not max_seconds or clip["text_normalized"]:
+        return len(cell["bytes"] or b"")
+    if (span := Span.of(cell)).end:
+        return (span.end - (span.start or 0)) * _BYTES_PER_SECOND
+    try:
+        return len(encoded_audio(cell) or b"") if holds_audio(cell) else Path(cell["path"]).stat().st_size
+    except (OSError, ValueError):
+        return 0
 
 
-def _write_missing_files(
-    clips: datasets.Dataset, folder: Path, record: dict[str, Any], coder: ClipCoder, progress: tqdm
-) -> None:
-    state = processes()
-    starts = record.get("file_starts") or range(0, len(clips), record["clips_per_file"])
-    files = zip(
-        files_of(folder, record), itertools.starmap(range, itertools.pairwise([*starts, len(clips)])), strict=True
-    )
-    missing = [(path, rows) for path, rows in files if not (path.exists() and is_done(path, clips.select(rows)))]
-    # All must have seen the same files before any of them adds one.
-    state.wait_for_everyone()
-    own = dict(missing[state.process_index :: state.num_processes])
-    progress.total = None if coder.max_seconds else sum(map(len, own.values()))
-    for path, rows in own.items():
-        write_file(path, list(clips.select(rows)), coder, progress)
-
-
-def _write_stream(
-    clips: datasets.IterableDataset, folder: Path, record: dict[str, Any], coder: ClipCoder, progress: tqdm
-) -> None:
-    def size_of(clip: Row) -> float:
-        return len(clip["audio"]["bytes"] or b"") or (_bytes_to_cut(clip) if coder.max_seconds else 0)
-
-    state = processes()
-    count = 0
-    for count, group in enumerate(_in_files(clips, record["clips_per_file"], size_of), 1):
-        path = file_at(folder, record, count - 1)
-        if (count - 1) % state.num_processes == state.process_index and not is_done(path, group):
-            write_file(path, group, coder, progress)
-    state.wait_for_everyone()
-    if file_at(folder, record, count).exists():
-        raise FileExistsError(f"{folder} holds tokens of a longer stream. Choose another folder.")
-    if state.is_main_process:
-        write_record(folder, record | {"files": count})
-
-
-def _report(paths: list[Path]) -> Report:
-    lengths = [len(text) for path in paths for text in pq.read_table(path, columns=["text"])["text"].to_pylist()]
+def _report(paths: list[Path], is_whole: bool) -> Report:
+    clips = without_text = 0
+    for path in paths:
+        texts = pq.read_table(path, columns=["text"])["text"].to_pylist()
+        clips += len(texts)
+        without_text += texts.count("")
     unreadable = [each for path in paths for each in unreadable_in(path)]
-    if not lengths:
+    if is_whole and not clips:
         raise ValueError(" ".join(["None of the clips could be read.", *(reason for _, reason in unreadable[:1])]))
-    return Report(len(lengths), lengths.count(0), unreadable)
+    return Report(clips, without_text, unreadable)
+
+
+def _warn(message: str) -> None:
+    tqdm.write(message, sys.stderr)

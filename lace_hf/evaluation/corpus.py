@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..audio.cells import file_of
 from ..audio.reader import read_mono
 from ..audio.samples import Samples
-from ..data.cells import file_of
-from ..data.layouts import choose_splits, matching_splits
-from ..data.rows import Columns, Row
+from ..data.columns import Columns
+from ..data.rows import Row
 from ..data.speech import hub_id_of, load_speech, splits_of
+from ..data.splits import choose_splits, matching_splits
 from ..data.tables import TABLE_SUFFIXES, lists_clips
 from ..data.unreadable import SkippedClip, try_read, warn_skipped
 
@@ -53,12 +54,12 @@ class Corpus:
         """Results get published, so a folder is known by its last name alone."""
         hub_id = hub_id_of(self.source)
         name = hub_id or Path(self.source).resolve().name
-        split = self.split and _public_id(self.split)
+        split = self.split and _public_name(self.split)
         return {"name": name, "hub_id": hub_id, "split": split, "clips": len(self.rows), "of": len(self.all_rows)}
 
     def ids(self) -> list[str]:
-        """The id that `read_clip` gives each of `all_rows`."""
-        return [_public_id(name) for name in self.all_rows["id"]]
+        """Those of `all_rows`."""
+        return list(self.all_rows["id"])
 
     def files(self) -> Iterator[Path]:
         """The files on this machine that the clips and their texts come from."""
@@ -82,7 +83,6 @@ class Corpus:
 
 def read_clip(row: Row, sampling_rate: int) -> Clip | SkippedClip:
     """A row of a corpus with its audio, or else a warning and the reason."""
-    row = row | {"id": _public_id(row["id"])}
     audio = try_read(row, read_mono, sampling_rate)
     if isinstance(audio, SkippedClip):
         warn_skipped(audio.id, audio.detail)
@@ -98,8 +98,8 @@ def _default_split(source: str | os.PathLike[str], columns: Columns | None) -> s
     return None
 
 
-def _public_id(name: str) -> str:
-    """A table may list clips outside its folder, and their ids then tell where they lie on this machine."""
+def _public_name(name: str) -> str:
+    """A subfolder may be given by a path that tells where it lies on this machine."""
     return Path(name).name if Path(name).is_absolute() or ".." in Path(name).parts else name
 
 

@@ -229,7 +229,8 @@ class TextToSpeech:
         self.ranker = WordErrors(metric_models) if candidates > 1 else None
         self.utterances = defaultdict(list)
         for index, speaker in enumerate(corpus.all_rows["speaker_id"]):
-            self.utterances[speaker].append(index)
+            if speaker:
+                self.utterances[speaker].append(index)
         self.ids = corpus.ids()
 
     def describe(self) -> dict[str, Any]:
@@ -283,4 +284,4 @@ class TextToSpeech:
             other = read_clip(self.corpus.all_rows[index], self.sampling_rate)
             if isinstance(other, Clip):
                 return other.audio
-        raise ValueError("its speaker has no other utterance")
+        raise ValueError("its speaker is unknown, or has no other utterance")

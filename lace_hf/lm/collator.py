@@ -108,6 +108,8 @@ class IdEncoder:
                 "These rows have input_ids and no text, which Trainer removes as an unused column. "
                 "Train on rows.map(processor), or set remove_unused_columns=False."
             )
+        if row.get("fingerprint") not in (None, *self._fingerprints):
+            raise ValueError("These rows were made with another codec than this processor's.")
         ids = row.get("audio_ids", row.get("input_ids"))
         rate = row.get("sampling_rate")
         speech = self.audio_ids("audio", row.get("audio") if ids is None else None, ids, rate)
@@ -137,6 +139,10 @@ class IdEncoder:
         if has_voice and self.vocabulary.voice_marker not in made["input_ids"]:
             raise ValueError("These rows got their voice after they were mapped. Add it before.")
         return made
+
+    @cached_property
+    def _fingerprints(self) -> list[str]:
+        return self.codec.fingerprints()
 
     @cached_property
     def _opening(self) -> list[int]:
@@ -182,7 +188,7 @@ def _voice_of(row: Mapping[str, Any]) -> Any:
 
 def _unread_columns(row: Mapping[str, Any]) -> list[str]:
     """Those that `load_speech` would take for the text or the span of a row's audio."""
-    from ..data.rows import names_for, plain
+    from ..data.columns import names_for, plain
 
     roles = ["start", "end", "channel", *([] if "text" in row else ["text"])]
     return [name for name in row if any(plain(name) in names_for(role, {}) for role in roles)]

@@ -91,7 +91,7 @@ class LaceLMProcessor(InstalledCode, ProcessorMixin):
 
         The `codec` is needed only if the set was made with a local one.
         """
-        from ..data.token_files import finished_record
+        from ..data.token_folder import finished_record
 
         record = finished_record(Path(folder))
         if record["ids_version"] is None:

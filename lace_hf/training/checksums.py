@@ -12,8 +12,8 @@ from typing import Any
 
 import datasets
 
+from ..audio.cells import encoded_audio, file_of
 from ..audio.reader import Span
-from ..data.cells import file_of, with_audio_cells
 from ..data.speech import Speech
 
 # These limits keep a start quick, however large the corpus and however slow its disk.
@@ -41,7 +41,7 @@ def utterance_checksums(rows: datasets.Dataset, with_tokens: bool) -> dict[str, 
         some = _spread(rows.select_columns(["audio_codes", "durations"]), _CLIPS_READ)
         checksums["tokens"] = _crc32([columns["num_segments"].to_pylist(), some["audio_codes"], some["durations"]])
     if "audio" in rows.column_names:
-        checksums |= speech_checksums(with_audio_cells(rows.select_columns("audio")))
+        checksums |= speech_checksums(rows.select_columns("audio"))
     return {"number of clips": len(rows)} | checksums
 
 
@@ -63,7 +63,7 @@ def _extent(cell: Mapping[str, Any]) -> tuple[Span, int | None]:
 def _content(cell: Mapping[str, Any]) -> int | None:
     """A checksum of a clip's bytes, or of the middle of a long file."""
     try:
-        if (content := cell["bytes"]) is not None:
+        if (content := encoded_audio(cell)) is not None:
             return zlib.crc32(content)
         path = Path(cell["path"])
         with path.open("rb") as file:

@@ -11,8 +11,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from ..codec.loading import load_codec
 from ..codec.modeling_lace_codec import LaceCodecModel
-from ..data.shards import pin
-from ..data.speech import is_on_hub
+from ..data.repositories import Repository, is_on_hub
 from ..hub.credits import TRAINING_RECORD
 from ..hub.source import Source
 from ..utils import differing_keys
@@ -111,7 +110,7 @@ class Revisions(dict[str, str]):
     def speech(self, source: str) -> str:
         """What to give `load_speech` for this source."""
         if source not in self and is_on_hub(source):
-            self[source] = pin(source)
+            self[source] = Repository(source).pinned
         return self.get(source, source)
 
     def model(self, name: str) -> str:

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 from lace_hf import load_speech
-from lace_hf.data.shards import splits_of_shards
+from lace_hf.data.repositories import splits_of_shards
 from tests.helpers.corpora import clock, heard, labels, parquet_bytes, tar_bytes, wav_bytes, write_files
 
 WAV, LEFT = wav_bytes(clock(1)), clock(1)[:, 0]
@@ -59,17 +59,18 @@ def test_a_dataset_whose_audio_feature_would_decode(streaming):
 
 
 def test_the_audio_of_a_dataset_is_not_copied():
-    speech = load_speech(
-        datasets.Dataset.from_list([{"audio": b""}] * 1200 + [{"audio": (long := wav_bytes(clock(9)))}])
-    )
-    assert speech.data.nbytes < len(long) / 2
+    long = wav_bytes(clock(9))
+    source = datasets.Dataset.from_list([{"audio": b""}] * 1200 + [{"audio": long}])
+    before = pa.total_allocated_bytes()
+    speech = load_speech(source)
+    assert pa.total_allocated_bytes() - before < len(long) / 2
     assert heard(speech.shuffle(seed=0).filter(lambda name: name == "1200", input_columns="id")) == [(0, 9, 0.5)]
 
 
 @both_ways
 def test_times_beside_embedded_audio_are_ambiguous(streaming, tmp_path):
     write_files(tmp_path, {"0.parquet": shard("A", begin_time=0.25, end_time=0.5)})
-    with pytest.raises(ValueError, match="To cut, give --columns start=begin_time,end=end_time"):
+    with pytest.raises(ValueError, match="To read that, give --columns start=begin_time,end=end_time"):
         texts(tmp_path, streaming=streaming)
     for columns, part in [
         ({"start": "begin_time", "end": "end_time"}, (0.25, 0.5)),
@@ -100,15 +101,14 @@ def test_two_columns_of_audio_are_ambiguous(tmp_path):
     ],
 )
 def test_a_path_names_its_split(path, split):
-    assert splits_of_shards([path], None) == {split: [path]}
+    assert splits_of_shards([path])[split] == [path]
 
 
 def test_languages_are_groups_of_splits(tmp_path):
     names = ["de/train", "de/test", "en/train"]
     write_files(tmp_path, {f"{name}-00000-of-00001.parquet": shard(name) for name in names})
     assert [texts(tmp_path, split) for split in ("de", "de/test", "en+de")] == [names[:1], names[1:2], names[::-2]]
-    with pytest.raises(FileNotFoundError, match="Choose with --split from de/test, de/train, en/train"):
-        load_speech(tmp_path)
+    assert texts(tmp_path) == names[::2], "as `datasets` takes them"
     card = """---
 configs:
 - config_name: german

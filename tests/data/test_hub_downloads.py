@@ -53,7 +53,7 @@ def speakers(split, free, source="{NAME}", streaming=False):
     assert lines == ["14 14 14 14"] * 3
     assert {path.split("/")[1] for path in hub.downloads} == {"test.clean"}
     assert not list(tmp_path.rglob("*.arrow"))
-    offline = f"from lace_hf.data.shards import pin; print(pin('{NAME}')); speakers('test', 0)"
+    offline = f"from lace_hf.data.repositories import Repository as R; print(R('{NAME}').pinned); speakers('test', 0)"
     assert online(script + offline, HF_HUB_OFFLINE="1") == [pinned, "14 14 14 14"]
 
 

@@ -33,9 +33,10 @@ COMMON_VOICE = {
 
 def test_lj_speech_is_not_quoted_and_has_its_normalized_text(tmp_path):
     table = 'LJ001-0001|"In 1455, he|"In fourteen fifty-five, he\nLJ001-0002|left."|left."\nLJ001-0003|"""A"" b"|\n'
-    write_files(tmp_path, {"metadata.csv": table} | {f"wavs/LJ001-000{n}.wav": None for n in (1, 2, 3)})
-    assert list(load_speech(tmp_path)["id"]) == ["LJ001-0001", "LJ001-0002", "LJ001-0003"]
-    assert list(load_speech(tmp_path)["text_normalized"]) == ['"In fourteen fifty-five, he', 'left."', '"A" b']
+    table += "LJ001-0004|So.|So."
+    write_files(tmp_path, {"metadata.csv": table} | {f"wavs/LJ001-000{n}.wav": None for n in (1, 2, 3, 4)})
+    assert list(load_speech(tmp_path)["id"]) == [f"LJ001-000{n}" for n in (1, 2, 3, 4)]
+    assert list(load_speech(tmp_path)["text_normalized"]) == ['"In fourteen fifty-five, he', 'left."', '"A" b', "So."]
     assert load_speech(tmp_path, columns={"text": "2"})[0]["text_normalized"] == '"In 1455, he'
 
 
@@ -62,7 +63,7 @@ def test_the_default_is_the_training_subsets_that_are_there(tmp_path, capsys):
         load_speech(tmp_path)
     write_files(tmp_path, {"LibriSpeech/train-clean-100/4/5/4-5-6.flac": None})
     assert labels(load_speech(tmp_path)) == [("4-5-6", "4", "")]
-    assert "has only train-clean-100" in capsys.readouterr().err
+    assert "split train-clean-100: 1 clip," in capsys.readouterr().err
 
 
 def test_vctk_has_each_utterance_once(tmp_path):
@@ -91,8 +92,7 @@ def test_the_tables_of_common_voice_are_its_splits(tmp_path):
     assert len(load_speech(german, "train+dev")) == 3
     with pytest.raises(FileNotFoundError, match="from dev, train, validated"):
         Corpus(german)
-    with pytest.raises(ValueError, match=r"de/dev\.tsv lists clips, and would be ignored"):
-        load_speech(tmp_path)
+    assert labels(load_speech(tmp_path, "dev")) == [("de/clips/cv_3", "ef", "Ja.")]
 
 
 def test_training_validates_on_dev_unless_its_split_may_have_those_clips(tmp_path):

@@ -60,7 +60,7 @@ class TestCutting:
 
 
 def test_tokenize_cuts_only_what_has_no_text_and_resumes(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr("lace_hf.data.token_sets._BYTES_PER_FILE", 100_000)
+    monkeypatch.setattr("lace_hf.data.token_plan._BYTES_PER_FILE", 100_000)
     tiny.save_pretrained(tmp_path / "codec")
     table = "file_name,id,text,start,end\ntalk.wav,long,,3,12\ntalk.wav,read,Words.,0,5\ntalk.wav,short,,0,1"
     write_files(tmp_path / "audio", {"talk.wav": talk(8000), "metadata.csv": table})
@@ -69,7 +69,7 @@ def test_tokenize_cuts_only_what_has_no_text_and_resumes(tiny, tmp_path, monkeyp
     assert list(rows["source_id"]) == ["long"] * 3 + ["read", "short"]
     assert (list(rows["start"]), list(rows["end"])[2:]) == ([3, *rows["end"][:2], 0, 0], [12, 5, 1])
     assert [round(24_000 * (row["end"] - row["start"])) for row in rows] == list(rows["num_samples"])
-    assert (record["version"], record["max_seconds"], record["file_starts"]) == (2, 4, [0, 1])
+    assert (record["max_seconds"], len(record["files"])) == (4, 2)
 
     # A piece has the tokens of the span that its row names.
     spans = "".join(f"\ntalk.wav,{row['start']},{row['end']}" for row in rows)

@@ -65,7 +65,7 @@ def test_metadata_as_a_spreadsheet_saves_it(folder, delimiter):
     table = '\ufeffFile_Name,speaker_id,text_normalized\r\n\r\n007\\a.wav,007,"Yes, “NA”."\r\n,,\r\nZoë/a.wav , ,NA\r\n'
     (folder / "metadata.csv").write_bytes(table.replace(",", delimiter).replace(f"Yes{delimiter}", "Yes,").encode())
     rows = load_speech(folder)
-    assert (list(rows["speaker_id"]), list(rows["text_normalized"])) == (["007", "Zoë"], ["Yes, “NA”.", "NA"])
+    assert (list(rows["speaker_id"]), list(rows["text_normalized"])) == (["007", ""], ["Yes, “NA”.", "NA"])
 
 
 @pytest.mark.parametrize("above", ["sep=;\n", "My corpus, 2026;\n;\n", ""])
@@ -81,7 +81,7 @@ def test_metadata_with_a_title_words_in_its_header_and_accents_from_macos(folder
         (b"file_name,text\n007/a.wav,Yes, please", "row 2: more cells"),
         (b'file_name,text\n007/a.wav,"Yes\n007/b.FLAC,No', "Cannot read"),
         (b"file_name,text\n,Hi", "row 2: file_name is empty"),
-        (b"file_name\n007/a.wav\nlost.wav", "row 3: there is no file"),
+        (b"file_name\ngone.wav\nlost.wav", "names files that are not there, such as .*gone.wav"),
         (b"file_name,text\n007/a.wav,caf\xe9", "UTF-8"),
     ],
 )

@@ -98,21 +98,22 @@ class TestFindingTables:
     def test_tables_are_used_at_any_depth(self, tmp_path):
         files = {f"data/{name}/metadata.csv": f"file_name,text\na.wav,{name}" for name in ("test", "train")}
         write_files(tmp_path, files | dict.fromkeys(["data/test/a.wav", "data/train/a.wav", "more/b.wav"]))
-        assert list(load_speech(tmp_path)["text_normalized"]) == ["test", "train", ""]
+        assert list(load_speech(tmp_path, "all")["text_normalized"]) == ["test", "train", ""]
         assert list(load_speech(tmp_path, "data/train+more")["id"]) == ["data/train/a", "more/b"]
         write_files(tmp_path, {"metadata.csv": "file_name\nmore/b.wav"})
         with pytest.raises(ValueError, match=r"metadata\.csv would hide .*data/test/metadata\.csv"):
-            load_speech(tmp_path)
+            load_speech(tmp_path, "all")
 
-    def test_a_table_of_another_name_is_used_or_named(self, tmp_path):
+    def test_a_table_of_another_name_is_used_only_as_the_source(self, tmp_path):
         write_files(tmp_path, {"x/a.wav": None, "x/b.wav": None, "x/texts.csv": "file,text\na.wav,Hi."})
-        assert labels(load_speech(tmp_path / "x")) == [("a", "x", "Hi.")]
-        with pytest.raises(ValueError, match=r"texts\.csv lists clips, and would be ignored"):
-            load_speech(tmp_path)
+        assert labels(load_speech(tmp_path / "x/texts.csv")) == [("a", "x", "Hi.")]
+        for folder in (tmp_path, tmp_path / "x"):
+            with pytest.raises(ValueError, match=r"texts\.csv lists clips, and would be ignored"):
+                load_speech(folder)
         assert len(load_speech(tmp_path, columns={"audio": ""})) == 2
 
     def test_other_files_beside_the_clips_are_no_tables(self, tmp_path):
-        notes = {"scores.csv": "file,pesq\na.wav,3", "a.json": '{"wav": "a.wav", "text": "A"}', "config.json": "{"}
+        notes = {"scores.csv": "file,pesq\na.wav,3", "config.json": "{"}
         assert len(load_speech(write_files(tmp_path, {"a.wav": None, "b.wav": None} | notes))) == 2
         with pytest.raises(ValueError, match="no table lists, so they have no column words"):
             load_speech(tmp_path, columns={"text": "words"})
@@ -124,11 +125,13 @@ class TestNemo:
         {"audio_filepath": "a.wav", "offset": 2.5, "duration": 1.25, "text": "Two.", "speaker": "anna"},
     )
 
-    @pytest.mark.parametrize("name", ["train_manifest.json", "m.jsonl.gz", "list.json", "m.parquet"])
+    @pytest.mark.parametrize("name", ["train_manifest.json", "manifest.jsonl.gz", "train.json", "metadata.parquet"])
     def test_a_manifest_as_a_file_or_in_its_folder(self, table, name, tmp_path):
         content = {
-            "list.json": json.dumps(self.ROWS, indent=2),
-            "m.parquet": parquet_bytes([{"offset": 0.0} | row | {"speaker": str(row["speaker"])} for row in self.ROWS]),
+            "train.json": json.dumps(self.ROWS, indent=2),
+            "metadata.parquet": parquet_bytes(
+                [{"offset": 0.0} | row | {"speaker": str(row["speaker"])} for row in self.ROWS]
+            ),
         }
         for speech in (table(content.get(name, list(self.ROWS)), name), load_speech(tmp_path / name)):
             assert heard(speech) == [(0, 2, 0.5), (2.5, 3.75, 0.5)]
@@ -138,12 +141,12 @@ class TestNemo:
         files = {"lists/train_manifest.json": list(self.ROWS), "lists/dev_manifest.json": [self.ROWS[0]], "a.wav": None}
         monkeypatch.chdir(write_files(tmp_path, files))
         assert [len(load_speech("lists", split)) for split in (None, "validation")] == [2, 1]
-        with pytest.raises(ValueError, match="has no splits"):
+        with pytest.raises(FileNotFoundError, match="has no splits"):
             load_speech("lists/dev_manifest.json", "dev")
 
     def test_a_bad_line_is_named(self, table):
-        with pytest.raises(ValueError, match=r"m\.json, line 3, as a JSON object"):
-            table(f'{json.dumps(self.ROWS[0])}\n\n{{"audio_filepath": \n', "m.json")
+        with pytest.raises(ValueError, match=r"manifest\.json, line 3, as a JSON object"):
+            table(f'{json.dumps(self.ROWS[0])}\n\n{{"audio_filepath": \n', "manifest.json")
 
 
 class TestLhotse:
@@ -204,7 +207,7 @@ class TestLhotse:
             table([self.cut(0, self.FIRST, recording=recording)], "cuts.jsonl")
 
 
-@pytest.mark.parametrize("times", ["start_ms,end_ms", "from,to", "start,finish"])
+@pytest.mark.parametrize("times", ["t0,t1", "start,until"])
 def test_texts_that_would_share_their_audio_are_refused(table, times):
     content = f"file_name,{times},text\na.wav,0,1,Hi\nb.wav,0,1,and\na.wav,1,2,there"
     with pytest.raises(ValueError, match=r"a\.wav has several texts"):

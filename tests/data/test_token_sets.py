@@ -1,6 +1,5 @@
 import json
 import shutil
-import zlib
 
 import datasets
 import pytest
@@ -201,33 +200,19 @@ def test_a_stream_that_breaks_off_is_no_finished_set(parquet, tiny, tmp_path):
 
     with pytest.raises(ConnectionError):
         lace_hf.tokenize_corpus(datasets.IterableDataset.from_generator(broken), tmp_path, tiny, clips_per_file=2)
-    with pytest.raises(ValueError, match="lacks the end of its stream"):
+    with pytest.raises(ValueError, match="lacks the end of its corpus"):
         read_tokens(tmp_path)
     assert lace_hf.tokenize_corpus(whole, tmp_path, tiny, clips_per_file=2).clips == 4
 
 
-@pytest.mark.parametrize(
-    ("files", "name", "speaker"),
-    [
-        ({"x/a.wav": ..., "metadata.csv": "file_name,speaker,sentence\nx/a.wav,anna,Hi."}, "x/a", "x"),
-        ({"dev-clean/1/2/1-2-3.wav": ..., "dev-clean/1/2/1-2.trans.txt": "1-2-3 HI"}, "1-2-3", "1"),
-        ({"wav48/p1/p1_001.wav": ..., "txt/p1/p1_001.txt": "Hi."}, "wav48/p1/p1_001", "p1"),
-    ],
-)
-def test_a_set_of_an_earlier_release_goes_on_with_the_labels_that_it_began_with(files, name, speaker, tiny, tmp_path):
-    write_files(
-        tmp_path / "audio", {path: speech(2000).numpy() if each is ... else each for path, each in files.items()}
-    )
-    lace_hf.tokenize_corpus(tmp_path / "audio", tokens := tmp_path / "tokens", tiny)
-    assert read_tokens(tokens)[0][0]["text"]
-    record = json.loads((tokens / "lace_tokens.json").read_text())
-    del record["max_seconds"], record["streamed"], record["ids_version"]
-    as_then = {"id": [name], "speaker_id": [speaker], "text_normalized": [""]}
-    record["data"]["crc32"] = zlib.crc32(json.dumps(as_then).encode())
-    (tokens / "lace_tokens.json").write_text(json.dumps(record))
-    next(tokens.glob("data/*")).unlink()
-    lace_hf.tokenize_corpus(tmp_path / "audio", tokens, tiny)
-    assert [(row["id"], row["speaker_id"], row["text"]) for row in read_tokens(tokens)[0]] == [(name, speaker, "")]
+@pytest.mark.parametrize("release", ["0.1", "0.2", "0.3"])
+def test_a_set_of_an_earlier_release_never_takes_in_another_corpus(release, tmp_path):
+    tokens = shutil.copytree(ROOT / f"tests/fixtures/{release}/tokens", tmp_path / "tokens")
+    rows, record = read_tokens(tokens)
+    write_files(tmp_path, {"audio/other.wav": speech(4000).numpy()})
+    with pytest.raises(FileExistsError, match="differ in data"):
+        lace_hf.tokenize_corpus(tmp_path / "audio", tokens, "lace-mini", **record["options"])
+    assert read_tokens(tokens)[0].to_list() == rows.to_list()
 
 
 def test_a_set_of_the_vbr_of_0_3_opens_but_does_not_go_on(tmp_path):

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import datasets
@@ -78,6 +79,7 @@ def follow(page, folder):
     torch.set_num_threads(1)
     datasets.config.SLEEP_TIME_ON_THREADS_SHUTDOWN = 0
     names = {}
+    sys.modules["ray"] = _stand_in_ray()
     with contextlib.chdir(folder), contextlib.redirect_stdout(io.StringIO()) as printed:
         _write_own_files()
         for language, text in blocks(page):
@@ -90,6 +92,11 @@ def follow(page, folder):
                 except (Exception, SystemExit) as error:
                     raise AssertionError(f"This failed: {' '.join(words)}\n{error!r}") from error
     return printed.getvalue()
+
+
+def _stand_in_ray():
+    """It runs each task at once. `benchmarks/cluster.py` uses the real one."""
+    return SimpleNamespace(get=list, remote=lambda **_: lambda function: SimpleNamespace(remote=function))
 
 
 def _write_own_files():
@@ -118,6 +125,10 @@ def _run(words):
             run(arguments + (_shrinking(arguments[1]) if arguments[0] == "train" and arguments[1:] else []))
     elif program in ("python", "accelerate"):
         _run_script(*without_launcher([program, *arguments]))
+    elif program == "sbatch":
+        first, last = map(int, arguments[0].removeprefix("--array=").split("-"))
+        for task in range(first, last + 1):
+            _run(arguments[-1].replace("$SLURM_ARRAY_TASK_ID", str(task)).split())
     elif program in ("arecord", "ffmpeg"):
         sys.stdout.buffer.write(Path("speech.wav").read_bytes())
     elif program == "aplay":

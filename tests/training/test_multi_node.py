@@ -1,5 +1,6 @@
 """Two machines over loopback, of which one dies. The command is then run again."""
 
+import re
 import shutil
 
 import pytest
@@ -33,14 +34,19 @@ def test_tokenize_gives_the_rows_of_one_unbroken_process(corpus, tmp_path):
     flags = "--clips-per-file 4 --batch-size 2"
     command = f"-m lace_hf tokenize {tmp_path}/audio {tmp_path}/two --model {tmp_path}/codec {flags}".split()
 
-    lose_a_machine(command, (tmp_path / "two/data/train-00001-of-00038.parquet").exists)
+    with launched(*command, processes=2) as (first, second):
+        second.run_until((tmp_path / "two/data/train-00001.parquet").exists)
+        second.kill()
+        first.finish()
     done = {path: path.stat().st_mtime_ns for path in tmp_path.glob("two/data/train*")}
     assert 19 < len(done) < 38, "the first machine finishes its own share"
     (tmp_path / "two/data/.lace-partial-x").mkdir()
     printed = launch(*command, processes=2)
-    assert (printed.count("149 clips\n"), printed.count("clip 077 is left out")) == (1, 1)
+    assert sum(map(int, re.findall(r"(\d+) clips in this shard", printed))) == 149
+    assert printed.count("clip 077 is left out") == 1
+    assert "It is whole" in printed
     assert sum(path.stat().st_mtime_ns != written for path, written in done.items()) <= 1, "that of the bad clip"
-    assert len(list(tmp_path.glob("two/data/*"))) == 38
+    assert len(list(tmp_path.glob("two/data/train*"))) == 38
     alone = tokenize(tmp_path, tmp_path / "one", flags)
     assert read_tokens(tmp_path / "two")[0].to_list() == read_tokens(alone)[0].to_list()
 

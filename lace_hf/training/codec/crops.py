@@ -14,9 +14,8 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from ...audio.reader import AudioSource, mix_down, open_audio
 from ...audio.samples import Samples
-from ...data.cells import row_groups
 from ...data.rows import Row
-from ...data.speech import LIBRITTS, Speech
+from ...data.speech import LIBRITTS, Speech, row_groups, with_bytes
 from ...data.unreadable import SkippedClip, try_read, warn_skipped
 from .sounds import SoundsRecipe, mix_in_sounds
 
@@ -139,7 +138,10 @@ class _SampledBatches:
         self.seed = seed
         columns = speech.with_format("arrow")
         weights = columns["weight"].to_numpy() if "weight" in speech.column_names else np.ones(len(speech))
-        _, speakers = np.unique(columns["speaker_id"].to_numpy().astype(str), return_inverse=True)
+        names = columns["speaker_id"].to_numpy().astype(str)
+        _, speakers = np.unique(names, return_inverse=True)
+        # An unknown speaker is never the same as another.
+        speakers[names == ""] = speakers.max() + 1 + np.arange((names == "").sum())
         weights = weights * np.bincount(speakers, weights)[speakers] ** -cropper.recipe.speaker_balance
         self.probabilities = weights / weights.sum()
         self.groups = row_groups(speech)
@@ -173,7 +175,7 @@ class _SampledBatches:
         weights = self.probabilities[members]
         picks = rng.choice(members, _BATCHES_PER_READ, p=weights / weights.sum())
         rows = (self.speech[index] for index in picks.tolist())
-        return [row | {"audio": dict(row["audio"])} for row in rows]
+        return list(map(with_bytes, rows))
 
 
 @dataclass

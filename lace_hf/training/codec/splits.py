@@ -14,10 +14,10 @@ from torch import distributed
 
 from ...audio.reader import AudioSource, open_audio, read_mono
 from ...audio.samples import Samples
-from ...data.cells import CELL
-from ...data.layouts import is_split_name, matching_splits
+from ...data.repositories import is_on_hub
 from ...data.rows import Row
-from ...data.speech import Speech, is_on_hub, load_speech, splits_of
+from ...data.speech import CELL, Speech, load_speech, splits_of, with_bytes
+from ...data.splits import kind_of, matching_splits
 from ...data.unreadable import SkippedClip, try_read, warn_skipped
 from .crops import CropRecipe
 
@@ -64,7 +64,7 @@ def _split(speech: datasets.Dataset, recipe: CropRecipe) -> tuple[datasets.Datas
         # A whole recording would be too much of so few, so only some pieces of it are held out.
         pieces = _pieces(speech[int(held_out.argmax())], recipe, is_alone=len(speech) == 1)
     if pieces:
-        others = [row | {"audio": dict(row["audio"]), "weight": 1.0} for row in itertools.compress(speech, ~held_out)]
+        others = [with_bytes(row) | {"weight": 1.0} for row in itertools.compress(speech, ~held_out)]
         held_out = np.pad(_held_out_mask(len(pieces), recipe), (len(others), 0))
         # One table for each, as a single Arrow array holds at most 2 GB.
         speech = datasets.Dataset(pa.concat_tables([pa.Table.from_pylist([row], _SCHEMA) for row in others + pieces]))
@@ -79,8 +79,7 @@ def _validation_split(recipe: CropRecipe) -> tuple[str, str | None] | None:
     splits = splits_of(recipe.source, recipe.columns)
     names = [name for each in (recipe.split or "train").split("+") for name in matching_splits(splits, each)]
     # Any other split may be the one for validation, or have its clips, as Common Voice's `validated` does.
-    kinds = [name.rpartition("/")[2] for name in names]
-    are_for_training = all(is_split_name(kind) and kind.startswith("train") for kind in kinds)
+    are_for_training = all(kind_of(name) == "train" for name in names)
     if recipe.validation_speakers or not names or not are_for_training:
         return None
     group, slash, _ = names[0].rpartition("/")

@@ -86,11 +86,11 @@ class ForcedAligner:
         return self.quantizer.decode(torch.tensor(codes).long()).float().numpy()
 
     def _centers(self, rows: Sequence[Row]) -> dict[str, np.ndarray]:
-        """Each speaker's mean latent."""
+        """Each known speaker's mean latent."""
         if self.by != "latents":
             return {}
         means = defaultdict(list)
-        for row in rows:
+        for row in (row for row in rows if row["speaker_id"]):
             means[row["speaker_id"]].append(self._latents(row["audio_codes"]).mean(0))
         return {speaker: np.mean(each, 0) for speaker, each in means.items()}
 

@@ -52,6 +52,7 @@ class LaceTTSCollator:
         self.num_layers = model.config.codec_config.options().num_quantizers
         self.tokenizer = model.config.processor().tokenizer
         self.rows = None if table is None else table.with_format("numpy")
+        self.fingerprints = model.codec.fingerprints()
         self.by_speaker = {} if table is None else by_speaker(table["speaker_id"])
         self.align = self._aligner(model) if model.config.track_phonemes else None
 
@@ -72,6 +73,8 @@ class LaceTTSCollator:
                 "their columns, with TrainingArguments(remove_unused_columns=False)."
             )
         name = f"The clip {row.get('id', '')}".strip()
+        if row.get("fingerprint") not in (None, *self.fingerprints):
+            raise ValueError(f"{name} was tokenized with another codec than this model's.")
         codes = np.array([np.asarray(layer) for layer in row["audio_codes"]], np.int64)
         durations = np.array([np.asarray(layer) for layer in row["durations"]], np.int64)
         if len(codes) != self.num_layers or (durations != durations[0]).any():
@@ -88,7 +91,7 @@ class LaceTTSCollator:
     def _reference(self, row: Row, batch: Sequence[Row], rng: np.random.Generator) -> Row | None:
         """Another clip of the speaker. One that the training set lacks may have another in the batch."""
         speaker = row["speaker_id"]
-        if rng.random() < self.reference_dropout or speaker is None:
+        if rng.random() < self.reference_dropout or not speaker:
             return None
         stored = (self.rows[int(index)] for index in rng.permutation(self.by_speaker.get(speaker, [])))  # type: ignore[index]
         nearby = (batch[index] for index in rng.permutation(len(batch)) if batch[index]["speaker_id"] == speaker)

@@ -133,9 +133,7 @@ def _tokenized(clips: datasets.Dataset, codec: LaceCodecModel, options: Options)
 
 def _with_audio(rows: datasets.Dataset, clips: datasets.Dataset) -> datasets.Dataset:
     indices = {name: index for index, name in enumerate(clips["id"])}
-    if len(indices) < len(clips):
-        raise ValueError("Some clips in data.source have the same id. Give each its own.")
     if missing := [name for name in rows["id"] if name not in indices]:
         raise ValueError(f"data.source lacks {len(missing):,} clips of data.tokens, such as {missing[0]}.")
-    audio = clips.with_format(None).select_columns("audio").select([indices[name] for name in rows["id"]])
+    audio = clips.select_columns("audio").select([indices[name] for name in rows["id"]])
     return datasets.concatenate_datasets([rows, audio], axis=1)

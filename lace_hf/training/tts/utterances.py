@@ -17,7 +17,6 @@ from ...audio.reader import AudioSource, read_mono
 from ...audio.samples import Samples
 from ...codec.modeling_lace_codec import LaceCodecModel
 from ...data.batches import ClipCoder
-from ...data.cells import with_audio_cells
 from ...quantization.segments import stack_padded
 from ...tts.tokenization_lace import LacePhonemeTokenizer
 from .aligner import ForcedAligner, Row
@@ -111,7 +110,7 @@ def at_speeds(rows: datasets.Dataset, speeds: list[float], codec: LaceCodecModel
     """
     coder = ClipCoder(codec, codec.config.options(), align=True, batch_size=1)
     rate = codec.config.sampling_rate
-    sources = with_audio_cells(rows.select_columns("audio"))["audio"]
+    sources = rows["audio"]
     copies = []
     for source in tqdm(sources, "Tokenizing at other speeds", unit="clip", delay=2, leave=False):
         for speed in speeds:
@@ -141,7 +140,7 @@ class Utterances:
         self.rows = rows.with_format("numpy")
         self.recipe = recipe
         self.reference_frames = reference_frames
-        self.clips = with_audio_cells(rows.remove_columns(["audio_codes", "durations"]))
+        self.clips = rows.remove_columns(["audio_codes", "durations"])
         self.seed = seed
         self.align = align
         self.audio_rate = audio_rate
@@ -176,7 +175,7 @@ class Utterances:
         return torch.from_numpy(samples)
 
     def _reference(self, index: int, row: Row, rng: np.random.Generator) -> Row | None:
-        others = [other for other in self.by_speaker[row["speaker_id"]] if other != index]
+        others = [other for other in self.by_speaker.get(row["speaker_id"], []) if other != index]
         may_drop = self.recipe.default_speaker in (None, row["speaker_id"])
         if not others or (may_drop and rng.random() < self.recipe.reference_dropout):
             return None
@@ -184,10 +183,11 @@ class Utterances:
 
 
 def by_speaker(speakers: Iterable[Any]) -> dict[Any, list[int]]:
-    """The numbers of each speaker's rows."""
+    """The numbers of each known speaker's rows."""
     numbers = defaultdict(list)
     for index, speaker in enumerate(speakers):
-        numbers[speaker].append(index)
+        if speaker:
+            numbers[speaker].append(index)
     return numbers
 
 
