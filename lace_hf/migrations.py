@@ -111,7 +111,7 @@ FLAT_IDS_UPGRADE = "`lace tokenize FOLDER --flat` rewrites the ids of a token se
 
 def upgrade_token_record(record: Stored) -> dict[str, Any]:
     """A token set's record, with the values that its release meant for the keys that came later."""
-    later = {
+    later: dict[str, Any] = {
         "batched": False,
         "max_seconds": None,
         "columns": {},

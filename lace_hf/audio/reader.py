@@ -82,7 +82,7 @@ def open_audio(
         name = source.get("path")
         span = Span.of(source)
         content = encoded_audio(source)
-        source = name if content is None else io.BytesIO(content)
+        source = source["path"] if content is None else io.BytesIO(content)
     with open_input(source, name) as data, ExitStack() as opened:  # type: ignore[arg-type]
         with interrupts_held():
             decoder = opened.enter_context(open_track(data, track, is_streaming))

@@ -158,7 +158,7 @@ def _estimate(records: list[Record], name: str) -> dict[str, Any]:
     unit = "speaker_id" if len({record["speaker_id"] for record in records}) > 1 else "id"
     by_unit: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
     for record in records:
-        by_unit[record[unit] or record["id"]] += record["scores"][name]
+        by_unit[record["id"] if record[unit] == "" else record[unit]] += record["scores"][name]
     sums = np.array(list(by_unit.values()))
     value = float(sums[:, 0].sum() / sums[:, 1].sum())
     if len(sums) == 1:

@@ -14,6 +14,7 @@ import soundfile
 import torch
 
 from lace_hf import LacePhonemeTokenizer
+from lace_hf.audio.cells import encoded_audio
 from lace_hf.audio.reader import read_mono
 from lace_hf.data.rows import COLUMNS
 from lace_hf.data.speech import load_speech
@@ -55,7 +56,7 @@ class TestParquet:
         folder = shutil.copytree(parquet, tmp_path / "corpus")
         (folder / "data/test.clean/._resource.parquet").write_text("from a Mac")
         speech = load_speech(folder, "test.clean+dev.clean")
-        rows = [row | {"audio": dict(row["audio"])} for row in speech]
+        rows = [row | {"audio": {"bytes": encoded_audio(row["audio"]), "path": row["audio"]["path"]}} for row in speech]
         assert not (tmp_path / "cache").exists()
         files = [f"{folder}/data/{split}/*.parquet" for split in ("test.clean", "dev.clean")]
         theirs = datasets.load_dataset("parquet", data_files=files, split="train")

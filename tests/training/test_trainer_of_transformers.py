@@ -90,7 +90,9 @@ def test_rows_that_cannot_be_trained_on_say_why(tts, rows, corpus, tmp_path):
         trainer_for(tts, collator, rows, tmp_path, remove_unused_columns=True).evaluate()
     with pytest.raises(ValueError, match="The clip 0 has no text"):
         collator([rows[0] | {"text": ""}])
-    with pytest.raises(ValueError, match="this model's 2 aligned layers"):
+    with pytest.raises(ValueError, match="The clip 0 was tokenized with another codec"):
         lace_hf.LaceTTSCollator(tiny_tts(2))([rows[0]])
+    with pytest.raises(ValueError, match="this model's 2 aligned layers"):
+        lace_hf.LaceTTSCollator(tiny_tts(2))([rows[0] | {"fingerprint": None}])
     with pytest.raises(ValueError, match=r"Write LaceTTSCollator\(model, rows\)"):
         lace_hf.LaceTTSCollator(tiny_tts(**SMALL_MODEL))
