@@ -51,7 +51,8 @@ def speakers(split, free, source="{NAME}", streaming=False):
     assert refusal.startswith(f"{NAME} needs {3 * size / 1e9:.2g}"[:-1])
     assert "set HF_HOME" in refusal
     assert lines == ["14 14 14 14"] * 3
-    assert {path.split("/")[1] for path in hub.downloads if path != "README.md"} == {"test.clean"}
+    # The refused split is only read in part, for its columns.
+    assert {path.split("/")[1] for path in hub.downloads if path.endswith(".parquet")} == {"test.clean"}
     assert not list(tmp_path.rglob("*.arrow"))
     offline = f"from lace_hf.data.repositories import Repository as R; print(R('{NAME}').pinned); speakers('test', 0)"
     assert online(script + offline, HF_HUB_OFFLINE="1") == [pinned, "14 14 14 14"]

@@ -196,9 +196,9 @@ class _Handler(BaseHTTPRequestHandler):
         commit, files = self.snapshot(name, revision)
         if path not in files:
             raise _Missing("EntryNotFound", {"X-Repo-Commit": commit})
-        if self.command == "GET":
-            self.server.downloads.append(path)
         headers = {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha1(files[path]).hexdigest()}"'}
         if span := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "")):
             return self.reply(files[path][int(span[1]) : int(span[2]) + 1 if span[2] else None], 206, headers)
+        if self.command == "GET":
+            self.server.downloads.append(path)
         return self.reply(files[path], headers=headers)
