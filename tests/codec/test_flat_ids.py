@@ -116,7 +116,7 @@ def test_tokenize_stores_them(tiny, openslr, tmp_path):
     command = ["tokenize", str(openslr), str(tmp_path / "tokens"), "--model", str(tmp_path / "model")]
     run([*command, "--flat"])
     record = json.loads((tmp_path / "tokens/lace_tokens.json").read_text())
-    assert (record["version"], record["ids_version"], record["vocab_size"]) == (2, 2, VOCABULARY)
+    assert (record["version"], record["ids_version"], record["vocab_size"]) == (3, 2, VOCABULARY)
     assert (record["aligned"], record["options"]) == (False, vars(tiny.config.options()))
     for row in datasets.load_dataset(str(tmp_path / "tokens"), split="train"):
         tokens = unflatten_tokens(row["input_ids"], SIZE, 4)

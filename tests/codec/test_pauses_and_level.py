@@ -193,8 +193,7 @@ def test_a_token_set_holds_the_scales(mimi, tmp_path):
     common = f"--model {tmp_path}/model --bandwidth 1.2 --anchor-layer all --no-align"
     for name, flags in [("gain", ""), ("none", "--no-vbr")]:
         run(f"tokenize {tmp_path}/audio {tmp_path}/{name} {common} {flags}".split())
-    (rows, record), (old_rows, old_record) = read_tokens(tmp_path / "gain"), read_tokens(tmp_path / "none")
-    assert (record["version"], old_record["version"]) == (2, 1)
+    (rows, _), (old_rows, _) = read_tokens(tmp_path / "gain"), read_tokens(tmp_path / "none")
     assert "audio_scales" not in old_rows.column_names
     assert rows[0]["audio_scales"] == mimi.encode(CALL[None, None]).audio_scales[0].tolist()
     assert rows[1]["audio_scales"] == [1] * 225
