@@ -107,6 +107,12 @@ def upgrade_file_settings(settings: Stored, encoding_digest: str, decoding_diges
 # Token sets.
 
 FLAT_IDS_UPGRADE = "`lace tokenize FOLDER --flat` rewrites the ids of a token set that lace-hf 0.2 made."
+AUDIO_TOKEN_OF_0_3 = "<|lace_{}|>"
+
+
+def upgrade_lm_processor(saved: Stored) -> dict[str, Any]:
+    """The fields of a saved `LaceLMProcessor`, or a model's note of them. 0.3 had neither chunks nor channels."""
+    return {"chunk_seconds": None, "channels": 1, **saved}
 
 
 def upgrade_token_record(record: Stored) -> dict[str, Any]:
@@ -114,6 +120,8 @@ def upgrade_token_record(record: Stored) -> dict[str, Any]:
     later: dict[str, Any] = {
         "batched": False,
         "max_seconds": None,
+        "chunk_seconds": None,
+        "channels": 1,
         "columns": {},
         "vocab_size": None,
         "ids_version": 1 if record.get("vocab_size") else None,

@@ -92,9 +92,27 @@ def open_audio(
 
 def read_mono(source: AudioSource, sampling_rate: int) -> Samples:
     """`(samples,)` at `sampling_rate`, with the channels mixed down."""
+    return read_channels(source, sampling_rate, 1)
+
+
+def read_channels(source: AudioSource, sampling_rate: int, channels: int) -> Samples:
+    """`(channels, samples)` at `sampling_rate`, of audio that has so many. One channel is `read_mono`."""
     with open_audio(source) as audio:
-        mono = mix_down(np.concatenate(list(audio.chunks())))
-        return soxr.resample(mono, audio.properties.sampling_rate, sampling_rate)
+        check_channels(audio, channels)
+        return resampled(np.concatenate(list(audio.chunks())), audio.properties.sampling_rate, sampling_rate, channels)
+
+
+def check_channels(audio: "AudioReader", channels: int) -> None:
+    """Raise unless the audio has this many channels. Any number mix down to one."""
+    if channels not in (1, found := audio.properties.channels):
+        raise ValueError(f"{audio.input.label} has {found} channel{'s' * (found > 1)}, and {channels} are needed.")
+
+
+def resampled(samples: Samples, from_rate: int, to_rate: int, channels: int) -> Samples:
+    """`(samples, channels)` as `read_channels` gives them."""
+    if channels == 1:
+        return soxr.resample(mix_down(samples), from_rate, to_rate)
+    return np.stack([soxr.resample(row, from_rate, to_rate) for row in samples.T])
 
 
 def mix_down(samples: Samples) -> Samples:

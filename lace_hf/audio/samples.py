@@ -45,9 +45,13 @@ def resampled_length(num_samples: int, from_rate: int, to_rate: int) -> int:
 
 
 class Resampler:
-    """Resamples `(samples, channels)` chunks as they come. The output has `resampled_length` samples in all."""
+    """Resamples `(samples, channels)` chunks as they come.
 
-    def __init__(self, from_rate: int, to_rate: int, channels: int) -> None:
+    The output has `resampled_length` samples in all, or without `rounds_up`, as many as `soxr.resample` gives.
+    """
+
+    def __init__(self, from_rate: int, to_rate: int, channels: int, rounds_up: bool = True) -> None:
+        self.rounds_up = rounds_up
         self.from_rate = from_rate
         self.to_rate = to_rate
         self.channels = channels
@@ -68,6 +72,8 @@ class Resampler:
         """End the audio, and return the samples that are left."""
         if self._stream is None:
             return np.zeros((0, self.channels), np.float32)
+        if not self.rounds_up:
+            return self._stream.resample_chunk(np.zeros((0, self.channels), np.float32), last=True)
         # soxr rounds its length to the nearest sample, so one output sample's worth of silence makes sure of enough.
         silence = np.zeros((resampled_length(1, self.to_rate, self.from_rate), self.channels), np.float32)
         missing = resampled_length(self._taken, self.from_rate, self.to_rate) - self._given

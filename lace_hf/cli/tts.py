@@ -9,6 +9,7 @@ from ..atomic import check_free, open_output
 from ..audio.listing import OUTPUT_FORMATS
 from ..devices import launched_rank
 from ..hub.bundled import DEFAULT_CODEC, DEFAULT_TTS, MINI_VOICES
+from ..utils import counted
 from .flags import (
     PIPE,
     Action,
@@ -25,7 +26,7 @@ from .flags import (
 
 _NAME_BOTH = "Name both the corpus and the folder for its tokens: lace tokenize DATA FOLDER"
 _READING = ("split", "columns", "streaming", "shard")
-_STORING = ("align", "flat", "max_seconds", "clips_per_file", "batch_size")
+_STORING = ("align", "flat", "max_seconds", "chunk_seconds", "channels", "clips_per_file", "batch_size")
 
 
 def tokenize(parser: ArgumentParser) -> Action:
@@ -38,6 +39,10 @@ def tokenize(parser: ArgumentParser) -> Action:
     parser.add_argument("--align", action=BooleanOptionalAction, help="union-align the layers (default: unless --flat)")
     hint = "store one sequence of ids for a language model too. The defaults are then the model's own, not aligned"
     parser.add_argument("--flat", action="store_true", help=hint)
+    hint = "code each clip as a stream in chunks of this length, for a model that will listen live"
+    parser.add_argument("--chunk-seconds", type=float, metavar="S", help=hint)
+    hint = "keep so many channels of each recording in one sequence of flat ids, with a table's rows as its turns"
+    parser.add_argument("--channels", type=int, default=1, metavar="N", help=hint)
     parser.add_argument("--clips-per-file", type=int, default=500, metavar="N", help="(default: %(default)s)")
     hint = "code only one of N parts, counted from 0; the set is whole when the last has ended"
     parser.add_argument("--shard", metavar="I/N", help=hint)
@@ -66,13 +71,14 @@ def tokenize(parser: ArgumentParser) -> Action:
         for name, reason in report.unreadable:
             _warn(f"clip {name} is left out. {reason}")
         if report.without_text:
-            _warn(f"{report.without_text:,} clips have no text, which TTS needs. See docs/reference/data.md#corpora.")
+            clips = counted(report.without_text, "clip")
+            _warn(f"TTS needs texts, and {clips} had none. See docs/reference/data.md#corpora.")
         if arguments.shard is None and launched_rank()[1] == 1:
-            print(f"{arguments.folder}: {report.clips:,} clips")
+            print(f"{arguments.folder}: {counted(report.clips, 'clip')}")
             return
         missing = what_is_missing(arguments.folder)
         state = f"It still lacks {missing}, which other shards write" if missing else "It is whole"
-        print(f"{arguments.folder}: {report.clips:,} clips in this shard. {state}.")
+        print(f"{arguments.folder}: {counted(report.clips, 'clip')} in this shard. {state}.")
 
     return run
 

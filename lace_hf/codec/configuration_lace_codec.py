@@ -212,7 +212,10 @@ class LaceCodecConfig(InstalledCode, PreTrainedConfig, OptionFields):
     def check_codes(self, codes: torch.Tensor) -> None:
         """Raise a `ValueError` unless this model has these `(layers, frames)` codes."""
         if len(codes) > self.num_codebooks:
-            raise ValueError(f"The tokens have {len(codes)} layers, but this model has {self.num_codebooks}.")
+            raise ValueError(
+                f"The tokens have {len(codes)} layers, but this model has {self.num_codebooks}. "
+                "Codes of shape (batch, frames, layers), such as CSM's, need from_codes(codes.mT)."
+            )
         if codes.min() < 0 or codes.max() >= self.codebook_size:
             raise ValueError(f"audio_codes must be from 0 to {self.codebook_size - 1}.")
 

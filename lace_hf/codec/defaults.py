@@ -8,14 +8,12 @@ everything below it takes.
 import math
 from dataclasses import replace
 
-from ..quantization.bitrate import expected_bitrate, longest_in_speech
+from ..quantization.bitrate import SHORTEST_MERGED_CHUNK, expected_bitrate, longest_in_speech
 from ..quantization.options import CONTROL_NAMES, Options, Overrides
 from .configuration_lace_codec import LaceCodecConfig
 
 CHUNK_SECONDS = 0.32
 _LONGEST_CHUNK_SECONDS = 30
-# With fewer frames than this, a layer has too little choice of boundaries for merging to pay for its durations.
-_SHORTEST_MERGED_CHUNK = 12
 # The durations of a chunk's one merged layer take a few bytes.
 _CHUNK_DURATION_BITS = 24
 
@@ -31,29 +29,44 @@ def file_options(config: LaceCodecConfig, overrides: Overrides, chunk_frames: in
     model_leaves_open = config.vbr is None and config.threshold is None
     if model_leaves_open and not _gives(overrides, *CONTROL_NAMES, "num_quantizers", "vbr"):
         overrides = overrides | {"vbr": True}
-    return chunk_options(config, overrides, chunk_frames) if chunk_frames else config.options(**overrides)
+    return _options_within_chunks(config, overrides, chunk_frames) if chunk_frames else config.options(**overrides)
 
 
-def token_set_options(config: LaceCodecConfig, overrides: Overrides, for_new_tts: bool) -> Options:
+def token_set_options(
+    config: LaceCodecConfig, overrides: Overrides, for_new_tts: bool, chunk_frames: int = 0
+) -> Options:
     """For a token set. One that a new TTS model will learn from has the paper's setting, and any other the model's."""
     if not for_new_tts or config.frame_rate < _LEAST_MERGING_FRAME_RATE:
-        return config.options(**overrides)
+        return stream_options(config, overrides, chunk_frames)
     if not _gives(overrides, *CONTROL_NAMES) and not overrides.get("vbr"):
         overrides = overrides | {"compression_rate": _TTS_RATE}
     if not _gives(overrides, "anchor_layer") and config.options(**overrides).layerwise:
         overrides = overrides | {"anchor_layer": _TTS_ANCHOR}
-    return config.options(**overrides)
+    return stream_options(config, overrides, chunk_frames)
 
 
-def chunk_frames(seconds: float, config: LaceCodecConfig) -> int:
-    """The whole frames that come nearest to a chunk's length."""
+def chunk_frames(seconds: float | None, config: LaceCodecConfig) -> int:
+    """The whole frames that come nearest to a chunk's length. None, which stands for whole clips, gives 0."""
+    if seconds is None:
+        return 0
     if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not 0 < seconds <= _LONGEST_CHUNK_SECONDS:
         raise ValueError(f"chunk_seconds must be above 0 and at most {_LONGEST_CHUNK_SECONDS}, not {seconds!r}.")
     return max(round(seconds * config.frame_rate), 1)
 
 
-def chunk_options(config: LaceCodecConfig, overrides: Overrides, frames: int) -> Options:
-    """For a stream in chunks of this many frames. A rate, a threshold or a depth that the caller gives stands.
+def whole_frames(seconds: float | None, config: LaceCodecConfig) -> float | None:
+    """The seconds of `chunk_frames`, so that lengths which give the same chunks are equal."""
+    return chunk_frames(seconds, config) / config.frame_rate or None
+
+
+def stream_options(config: LaceCodecConfig, overrides: Overrides, frames: int) -> Options:
+    """For chunks of this many frames, or with 0 for whole clips. Under `vbr`, the length changes nothing."""
+    options = config.options(**overrides)
+    return options if options.vbr or not frames else _options_within_chunks(config, overrides, frames)
+
+
+def _options_within_chunks(config: LaceCodecConfig, overrides: Overrides, frames: int) -> Options:
+    """For chunks that each pay for a segment in every layer. A rate, a threshold or a depth of the caller's stands.
 
     Otherwise a bandwidth gets no more layers than it can give their fewest segments. In a short chunk, the bitrate goes
     to plain layers, and only what is left to one that merges.
@@ -68,7 +81,7 @@ def chunk_options(config: LaceCodecConfig, overrides: Overrides, frames: int) ->
     num_codes = bitrate * frames / sizes.layer_bitrate + 1e-9
     fewest_segments = math.ceil(frames / longest_in_speech(options))
     num_plain = min(int(num_codes / frames), sizes.num_codebooks)
-    if frames < _SHORTEST_MERGED_CHUNK and num_plain:
+    if frames < SHORTEST_MERGED_CHUNK and num_plain:
         has_room = num_codes - num_plain * frames >= fewest_segments + _CHUNK_DURATION_BITS / sizes.code_bits
         merges_one = has_room and options.layerwise and num_plain < sizes.num_codebooks
         if not (merges_one or options.vbr):

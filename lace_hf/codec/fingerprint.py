@@ -16,6 +16,7 @@ from torch import nn
 
 from ..backbones import Backbone
 from ..migrations import fingerprints_from_0_1, options_as_in_0_2
+from ..quantization.options import Options
 from .configuration_lace_codec import LaceCodecConfig
 
 VBR_VERSION = 2
@@ -25,6 +26,12 @@ VBR_VERSION = 2
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _FINGERPRINT_BYTES = 12
 _DIGEST_DIGITS = 8
+
+
+def coding_of(options: Options, aligned: bool, chunk_seconds: float | None, channels: int) -> str:
+    """A short name for all that decides flat ids apart from the codec. Each row of a token set has it."""
+    fields = json.loads(json.dumps([asdict(options), aligned, chunk_seconds, channels]), parse_int=float)
+    return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()[:_DIGEST_DIGITS]
 
 
 class CodecIdentity:

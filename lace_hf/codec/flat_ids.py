@@ -5,7 +5,7 @@ layer is higher, and otherwise on the next frame. After a wait, it lands on the 
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Integral
 
 import numpy as np
@@ -13,7 +13,7 @@ import torch
 from numpy.typing import ArrayLike
 
 from ..migrations import FLAT_IDS_UPGRADE
-from ..quantization.options import MAX_DURATION
+from ..quantization.options import MAX_DURATION, check_count
 from ..quantization.segments import Ints, stack_padded
 from .functional import QuantizerOutput
 from .tokens import LaceTokens, check_tokens
@@ -50,14 +50,17 @@ class FlatIds:
         """`(layers, segments)` codes and durations to `(ids,)`."""
         layers, segments = durations.nonzero()
         starts = (durations.cumsum(-1) - durations)[layers, segments]
-        order = starts.argsort(kind="stable")
-        layers = layers[order]
-        segments = segments[order]
-        starts = starts[order]
+        changes = np.full((len(codes), durations[0].sum()), -1)
+        changes[layers, starts] = codes[layers, segments]
+        return self.ids(changes)
+
+    def ids(self, changes: Ints) -> Ints:
+        """The inverse of `changes`, where the first frame has a code."""
+        starts, layers = np.nonzero(changes.T >= 0)
         # The end counts as the start of another sequence, so sequences can be joined.
-        gaps = np.diff(starts, append=durations[0].sum())
+        gaps = np.diff(starts, append=changes.shape[1])
         implied_gaps = np.diff(layers, append=0) <= 0
-        pairs = np.stack([layers * self.codebook_size + codes[layers, segments], self.first_wait + gaps - 1], -1)
+        pairs = np.stack([layers * self.codebook_size + changes[layers, starts], self.first_wait + gaps - 1], -1)
         return pairs[np.stack([np.ones_like(implied_gaps), gaps != implied_gaps], -1)]
 
     def changes(self, ids: Ints) -> Ints:
@@ -91,8 +94,57 @@ class FlatIds:
         if not np.array_equal(ids[: self.num_quantizers] // self.codebook_size, np.arange(self.num_quantizers)):
             raise ValueError(
                 f"{name} does not start with one id for each of {self.num_quantizers} layers, in order. It may be a "
-                f"piece from the middle of a sequence, have an offset, or be from another codec. {FLAT_IDS_UPGRADE}"
+                f"piece from the middle of a sequence, have an offset, or be from another codec or number of "
+                f"channels. {FLAT_IDS_UPGRADE}"
             )
+
+
+@dataclass
+class IdWriter:
+    """`FlatIds.ids` for frames that come a few at a time. A wait is written once the code after it is known."""
+
+    layout: FlatIds
+    # The frames from that of the last code on, with that code alone in them.
+    _tail: list[Ints] = field(default_factory=list)
+
+    def push(self, changes: Ints) -> Ints:
+        """Take the next `(layers, frames)` changes, and return the `(ids,)` up to their last code."""
+        num_written = len(self._tail)
+        changes = np.hstack([*self._tail, changes])
+        frames, layers = np.nonzero(changes.T >= 0)
+        tail = changes[:, frames[-1] :].copy()
+        tail[: layers[-1]] = -1
+        self._tail = [tail]
+        return self.layout.ids(changes[:, : frames[-1] + 1])[num_written:]
+
+    def flush(self) -> Ints:
+        """The last wait, if there is one."""
+        return self.layout.ids(self._tail.pop())[1:] if self._tail else np.zeros(0, np.int64)
+
+
+class IdReader:
+    """`FlatIds.changes` and `hold` for ids that come a few at a time. Each costs the same, however many came before."""
+
+    def __init__(self, layout: FlatIds) -> None:
+        self._layout = layout
+        self._codes = np.full((layout.num_quantizers, 1), -1)
+        # The ids of the last frame, as the place of the next id depends on them. That frame may have been given.
+        self._tail = np.zeros(0, np.int64)
+        self._num_given = 0
+
+    def push(self, ids: Ints, is_last: bool = False) -> Ints:
+        """Take `(ids,)`, and return the `(layers, frames)` codes of the frames that they complete."""
+        layout = self._layout
+        ids = np.append(self._tail, ids)
+        changes = layout.changes(ids)
+        ends_in_code = len(ids) > 0 and ids[-1] < layout.first_wait
+        is_open = ends_in_code and not is_last and ids[-1] // layout.codebook_size < layout.num_quantizers - 1
+        complete = changes[:, self._num_given : changes.shape[1] - is_open]
+        self._tail = ids[-(changes[:, -1] >= 0).sum() :] if ends_in_code else ids[:0]
+        self._num_given = int(ends_in_code and not is_open)
+        codes = hold(np.hstack([self._codes, complete]))[0]
+        self._codes = codes[:, -1:]
+        return codes[:, 1:]
 
 
 def hold(changes: Ints) -> tuple[Ints, Ints]:
@@ -105,18 +157,31 @@ def hold(changes: Ints) -> tuple[Ints, Ints]:
     return np.take_along_axis(changes, starts, -1), frames - starts
 
 
-def flatten_tokens(tokens: LaceTokens | QuantizerOutput, codebook_size: int) -> list[torch.Tensor]:
-    """`(ids,)` int64 for each item. They are all under `num_quantizers * codebook_size + max_duration`."""
+def flatten_tokens(tokens: LaceTokens | QuantizerOutput, codebook_size: int, channels: int = 1) -> list[torch.Tensor]:
+    """`(ids,)` int64 for each item, all under `channels * num_quantizers * codebook_size + max_duration`.
+
+    Each `channels` items in a row are the channels of one recording, and give one sequence. It is that of an item with
+    all their layers, the first channel's first.
+    """
     check_tokens(tokens.audio_codes, tokens.durations)
-    layout = FlatIds(codebook_size, tokens.audio_codes.shape[1])
-    codes, durations = (each.long().numpy(force=True) for each in (tokens.audio_codes, tokens.durations))
+    check_count("channels", channels)
+    batch, layers, segments = tokens.audio_codes.shape
+    frames = tokens.durations[:, 0].sum(-1)
+    if batch % channels or frames.view(-1, channels).diff().any():
+        raise ValueError(
+            f"With channels={channels}, each {channels} items must be one recording, and so of one length. "
+            f"These have {frames.tolist()} frames."
+        )
+    layout = FlatIds(codebook_size, channels * layers)
+    codes = tokens.audio_codes.long().numpy(force=True).reshape(-1, channels * layers, segments)
+    durations = tokens.durations.long().numpy(force=True).reshape(codes.shape)
     if ((durations > 0) & ((codes < 0) | (codes >= codebook_size))).any():
         raise ValueError(f"audio_codes must be from 0 to {codebook_size - 1}. Is codebook_size that of their model?")
     return [torch.from_numpy(ids).to(tokens.audio_codes.device) for ids in map(layout.flatten, codes, durations)]
 
 
 def unflatten_tokens(
-    ids: Sequences, codebook_size: int, num_quantizers: int, max_duration: int = MAX_DURATION
+    ids: Sequences, codebook_size: int, num_quantizers: int, max_duration: int = MAX_DURATION, channels: int = 1
 ) -> LaceTokens:
     """The inverse of `flatten_tokens`.
 
@@ -124,17 +189,20 @@ def unflatten_tokens(
         ids: One sequence, a list of sequences, or `(batch, ids)`. A sequence starts with one id for each layer, in
             order. After that, any ids of the vocabulary decode.
         max_duration: The longest wait in the vocabulary, in frames. A code that lasts longer is split.
+        channels: Each sequence gives this many items, of `num_quantizers` layers each.
 
     Returns:
         Tokens without `audio_lengths`, which decode to whole frames.
     """
-    layout = FlatIds(codebook_size, num_quantizers, max_duration)
+    check_count("channels", channels)
+    layout = FlatIds(codebook_size, channels * num_quantizers, max_duration)
     items = []
     for index, sequence in enumerate(as_sequences(ids)):
         layout.check(numbers := sequence.numpy(force=True), f"Item {index}")
         items.append(torch.from_numpy(layout.unflatten(numbers)).to(sequence.device))
     batch = stack_padded(items)
-    return LaceTokens(batch[:, 0], batch[:, 1])
+    shape = (-1, num_quantizers, batch.shape[-1])
+    return LaceTokens(batch[:, 0].reshape(shape), batch[:, 1].reshape(shape))
 
 
 def as_sequences(ids: Sequences) -> list[torch.Tensor]:

@@ -18,23 +18,34 @@ from ..hub.source import Source
 from ..quantization.bitrate import count_bits
 from ..quantization.codebooks import Codebook
 from ..quantization.losses import LOSS_NAMES, QuantizerSample, straight_through_pass, update_codebooks
-from ..quantization.options import CONTROL_NAMES, MAX_FRAMES, OPTION_NAMES, Options, Overrides
+from ..quantization.options import (
+    CONTROL_NAMES,
+    MAX_DURATION,
+    MAX_FRAMES,
+    OPTION_NAMES,
+    Options,
+    Overrides,
+    check_count,
+)
 from ..quantization.quantizer import Quantizer, move_layers, split_items
 from ..quantization.rate_control import encode_items
 from ..quantization.segments import expand, stack_padded, to_ends
 from ..quantization.vbr import Item
 from ..utils import check_names
+from .activity import ActivityDetector
 from .configuration_lace_codec import LaceCodecConfig
-from .defaults import CHUNK_SECONDS, chunk_frames, chunk_options
+from .defaults import CHUNK_SECONDS, chunk_frames, stream_options
 from .feature_extraction_lace import pad_to_frames, split_clips
 from .fingerprint import version1_fingerprint
 from .outputs import LaceCodecOutput, LaceDecoderOutput, own_names, refuse_foreign
+from .pauses import hold_pauses
 from .pretrained import LaceCodecPreTrainedModel
 from .stream_batches import Value
 from .stream_decoder import StreamDecoder
 from .stream_encoder import Encoded, StreamEncoder, gain_bits
+from .streamers import FrameStreamer
 from .streaming import LiveDecoder, LiveDecoders, LiveEncoder, LiveEncoders
-from .tokens import LaceTokens, check_scales, check_tokens, concatenate, to_batch
+from .tokens import LaceTokens, check_scales, check_tokens, frame_starts, from_frame_starts, to_batch
 from .windows import Windowing
 
 Output = TypeVar("Output", bound=ModelOutput)
@@ -93,6 +104,7 @@ class LaceCodecModel(LaceCodecPreTrainedModel):
         padding_mask: torch.Tensor | None = None,
         *,
         batched: bool = False,
+        chunk_seconds: float | None = None,
         return_dict: bool | None = True,
         options: Options | None = None,
         **overrides: Any,
@@ -104,13 +116,15 @@ class LaceCodecModel(LaceCodecPreTrainedModel):
             padding_mask: `(batch, samples)`, 1 for real samples and then 0 for padding.
             batched: Code the clips together, which is faster on a GPU. Padding reaches no clip, but sums round
                 otherwise, so a near-tie between two codes may fall the other way.
+            chunk_seconds: Give the tokens that `live_encoder` gives in such chunks, joined and without their repeats.
             return_dict: False gives a tuple, as elsewhere in transformers.
             options: All the options as one frozen value, such as `tokens.options`.
             overrides: In its place, any of the config's options for this call. docs/reference/options.md lists them.
         """
-        options = self.config.options(options=options, **own_names(overrides))
+        frames = chunk_frames(chunk_seconds, self.config)
+        options = stream_options(self.config, own_names(overrides) | {"options": options}, frames)
         clips = split_clips(input_values, padding_mask)
-        encoder = StreamEncoder(self.windowing(), options)
+        encoder = StreamEncoder(self.windowing(frames), options)
         windows = _each_stream(encoder.feed, clips, batched)
         return _returned(to_device(_joined(windows, options), self.device), return_dict)
 
@@ -215,7 +229,7 @@ class LaceCodecModel(LaceCodecPreTrainedModel):
             return StreamDecoder(self.windowing()).decode(latents.mT)[:, None]
 
     def live_encoder(self, chunk_seconds: float = CHUNK_SECONDS, **options: Any) -> LiveEncoder:
-        """An encoder for one stream of audio, whose segments end at each chunk's edge. It takes `encode`'s options."""
+        """An encoder for one stream of audio, which gives tokens for each chunk. It takes `encode`'s options."""
         return LiveEncoder(self.live_encoders(1, chunk_seconds, **options))
 
     def live_decoder(self) -> LiveDecoder:
@@ -224,12 +238,45 @@ class LaceCodecModel(LaceCodecPreTrainedModel):
 
     def live_encoders(self, max_streams: int, chunk_seconds: float = CHUNK_SECONDS, **options: Any) -> LiveEncoders:
         """`live_encoder` for up to `max_streams` streams at a time, which share each pass through the model."""
-        frames = chunk_frames(chunk_seconds, self.config)
-        return LiveEncoders(self.windowing(frames), chunk_options(self.config, own_names(options), frames), max_streams)
+        frames = chunk_frames(chunk_seconds or 0, self.config)
+        chosen = stream_options(self.config, own_names(options), frames)
+        return LiveEncoders(self.windowing(frames), chosen, max_streams)
 
     def live_decoders(self, max_streams: int) -> LiveDecoders:
         """`live_decoder` for up to `max_streams` streams at a time, which share each pass through the model."""
         return LiveDecoders(self.windowing(self.config.window_frames or MAX_FRAMES), max_streams)
+
+    def streamer(self, timeout: float | None = None, end_code: int | None = 0) -> FrameStreamer:
+        """For one call of a `generate` that gives a frame of plain codes at a time: an iterator of `(samples,)`.
+
+        Args:
+            timeout: The seconds to wait for each frame.
+            end_code: A frame that has this code in every layer ends the audio, as CSM's does.
+        """
+        return FrameStreamer(self.live_decoder(), timeout, end_code)
+
+    def merge(self, tokens: LaceTokens, max_duration: int = 32) -> LaceTokens:
+        """Shorten stored codes, such as those of `from_codes`, without their audio.
+
+        They are decoded to find the pauses. Each pause then holds one frame's codes for up to `max_duration` frames,
+        and all that can be heard keeps its own.
+        """
+        check_count("max_duration", max_duration, MAX_DURATION)
+        if not isinstance(tokens, LaceTokens):
+            raise ValueError(f"merge takes LaceTokens, not {type(tokens).__name__}. Wrap plain codes with from_codes.")
+        config = self.config
+        audio = self.decode(**tokens).audio_values[:, 0].cpu()
+        items = []
+        for codes, clip in zip(self._frame_codes(tokens.audio_codes, tokens.durations), audio, strict=True):
+            activity = ActivityDetector(config.sampling_rate, config.hop_length)(
+                clip[: codes.shape[1] * config.hop_length]
+            )
+            latents = self.quantizer.decode(codes.to(self.device)).detach().cpu()
+            items.append(
+                from_frame_starts(hold_pauses(codes, latents, activity.importance, config.frame_rate, max_duration))
+            )
+        codes, durations = (stack_padded(list(rows)).to(tokens.audio_codes.device) for rows in zip(*items, strict=True))
+        return LaceTokens(codes, durations, tokens.audio_lengths, tokens.audio_scales)
 
     def bitrate(self, tokens: LaceTokens, **options: Any) -> float:
         """The bitrate of a batch in bits per second, by the paper's count.
@@ -376,10 +423,10 @@ def _joined(clips: Iterable[Iterable[Encoded]], options: Options) -> LaceTokens:
         gains = []
         length = 0
         for window in windows:
-            pieces += split_items(window.layers)
+            pieces.append(frame_starts(*split_items(window.layers), window.is_held))
             gains += [] if window.scales is None else [window.scales]
             length += window.num_samples
-        items.append(concatenate(pieces))
+        items.append(from_frame_starts(torch.cat(pieces, -1)))
         lengths.append(length)
         scales.append(torch.cat(gains) if gains else None)
     return to_batch(items, lengths, options, scales)

@@ -15,6 +15,7 @@ import torch
 
 from ..devices import to_device
 from ..format.bits import GAIN_BITS
+from ..quantization.holding import HeldCodes, encode_chunks, faintest_codes
 from ..quantization.lace import Layer
 from ..quantization.options import Options
 from ..quantization.quantizer import move_layers, split_layers
@@ -26,23 +27,32 @@ from .gain import Normalizer, emphasize_faint
 from .stream_batches import Key, StreamStates, of_like_length, rounds
 from .windows import Chunker, Window, Windowing, runs
 
+_Tokens = tuple[list[Layer], torch.Tensor | None]
+
 
 class Encoded(NamedTuple):
     """A window or a part of one, with its `(frames, latent_size)` latents. A skipped part has no latents or layers.
 
-    The layers are on the host. With `normalize`, it has the `(frames,)` scales that undo the gain.
+    The layers are on the host. With `normalize`, it has the `(frames,)` scales that undo the gain. A chunk under
+    `vbr` has `(layers,)` `is_held`, which is true where the first segment only goes on from the chunk before.
     """
 
     num_samples: int
     latents: torch.Tensor
     layers: list[Layer]
     scales: torch.Tensor | None = None
+    is_held: torch.Tensor | None = None
 
 
 class StreamEncoder:
-    """Turns streams of audio into latents, and given options, into tokens. Each stream goes by a key."""
+    """Turns streams of audio into latents, and given options, into tokens. Each stream goes by a key.
 
-    def __init__(self, windowing: Windowing, options: Options | None = None) -> None:
+    Args:
+        stores_chunks: The chunks go into a file, where a code that is held costs as much as a new one.
+    """
+
+    def __init__(self, windowing: Windowing, options: Options | None = None, stores_chunks: bool = False) -> None:
+        self._holds_codes = bool(windowing.chunk_frames and options and options.vbr and not stores_chunks)
         self.windowing = windowing
         self.options = options
         self.streams: dict[Any, _Stream] = {}
@@ -57,11 +67,13 @@ class StreamEncoder:
         for parts in rounds({key: self._stream(key).parts(given.get(key), is_last) for key in pieces}):
             coded = {key: part for key, part in parts.items() if not part.is_skipped}
             latents = self._latents(coded, is_last) if coded else {}
-            layers = self._quantize(coded, latents, self.options) if coded and self.options else {}
+            quantize = self._hold if self._holds_codes else self._quantize
+            tokens = quantize(coded, latents, self.options) if coded and self.options else {}
             for key, part in parts.items():
                 if part.is_skipped:
                     self._states.drop(key)  # The decoder starts afresh after silence, so the encoder does too.
-                yield key, Encoded(part.num_samples, latents.get(key, torch.empty(0)), layers.get(key, []), part.scales)
+                layers, is_held = tokens.get(key, ([], None))
+                yield key, Encoded(part.num_samples, latents.get(key, torch.empty(0)), layers, part.scales, is_held)
         if is_last:
             for key in pieces:
                 del self.streams[key]
@@ -115,7 +127,7 @@ class StreamEncoder:
 
     def _quantize(
         self, parts: Mapping[Key, "_Part"], latents: Mapping[Key, torch.Tensor], options: Options
-    ) -> dict[Key, list[Layer]]:
+    ) -> dict[Key, _Tokens]:
         is_chunk = self.windowing.chunk_frames > 0
         items = [self.streams[key].item(part, len(latents[key]), options) for key, part in parts.items()]
         packed = torch.cat(list(latents.values()))
@@ -125,7 +137,19 @@ class StreamEncoder:
         if options.bandwidth is not None and not is_chunk:
             for key, item, own in zip(parts, items, item_layers, strict=True):
                 self.streams[key].open_span = item.budget.left_open(np.stack([layer.ends for layer in own]))
-        return dict(zip(parts, item_layers, strict=True))
+        return {key: (own, None) for key, own in zip(parts, item_layers, strict=True)}
+
+    def _hold(
+        self, parts: Mapping[Key, "_Part"], latents: Mapping[Key, torch.Tensor], options: Options
+    ) -> dict[Key, _Tokens]:
+        pasts = {key: self.streams[key].held_codes(options) for key in parts}
+        chunks = [pasts[key].next_chunk(part.importance, part.has_new_gain) for key, part in parts.items()]
+        coded = encode_chunks(self.windowing.backbone.quantizer, torch.cat(list(latents.values())), chunks, options)
+        tokens: dict[Key, _Tokens] = {}
+        for (key, part), own in zip(parts.items(), coded, strict=True):
+            pasts[key].update(own, part.importance)
+            tokens[key] = own.layers(), torch.from_numpy(~own.is_start[:, 0])
+        return tokens
 
 
 class _Part(NamedTuple):
@@ -140,6 +164,7 @@ class _Part(NamedTuple):
     is_skipped: bool = False
     importance: Floats | None = None
     scales: torch.Tensor | None = None
+    has_new_gain: bool = False
 
     @property
     def num_samples(self) -> int:
@@ -162,6 +187,7 @@ class _Stream:
         self.detect = ActivityDetector(config.sampling_rate, hop)
         self.normalize = Normalizer(config.frame_rate, hop, is_live=windowing.chunk_frames > 0)
         self.speech_error = SpeechError()
+        self.held: HeldCodes | None = None
 
     def copy(self) -> "_Stream":
         """No tensor or array is changed in place, so shallow copies will do."""
@@ -170,11 +196,20 @@ class _Stream:
         other.detect = copy.copy(self.detect)
         other.normalize = copy.copy(self.normalize)
         other.speech_error = copy.copy(self.speech_error)
+        other.held = self.held and replace(self.held, speech_error=other.speech_error)
         return other
 
     def parts(self, samples: torch.Tensor | None, is_last: bool) -> Iterator[_Part]:
         """Those of the windows that these samples complete, or if the stream ends with them, of all that are left."""
         return itertools.chain.from_iterable(map(self._split, self.chunker.feed(samples, is_last)))
+
+    def held_codes(self, options: Options) -> HeldCodes:
+        if self.held is None:
+            windowing = self.windowing
+            every_code = torch.arange(windowing.config.codebook_size, device=windowing.device)
+            codes = faintest_codes(windowing.backbone.quantizer, options.num_quantizers, every_code)
+            self.held = HeldCodes(options, windowing.config.sizes, windowing.chunk_frames, self.speech_error, codes)
+        return self.held
 
     def item(self, part: _Part, num_frames: int, options: Options) -> Item:
         """What the quantizer needs to know of a part."""
@@ -214,13 +249,16 @@ class _Stream:
 
     def _analyzed(self, part: _Part, options: Options) -> _Part:
         """The part at its best level, and with the importance of its frames, as far as the options ask for those."""
+        gain = self.normalize.gain
         audio, scales = self.normalize(part.audio) if options.normalize else (part.audio, None)
         if not options.vbr:
             return part._replace(audio=audio, scales=scales)
         activity = self.detect(part.audio[part.own])
         depends_on_level = self.windowing.backbone.depends_on_level
         importance = emphasize_faint(activity, scales) if depends_on_level else activity.importance
-        return part._replace(audio=audio, importance=importance, scales=scales)
+        return part._replace(
+            audio=audio, importance=importance, scales=scales, has_new_gain=gain != self.normalize.gain
+        )
 
 
 def gain_bits(scales: torch.Tensor | None) -> int:

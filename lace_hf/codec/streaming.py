@@ -82,7 +82,7 @@ class LiveEncoders(_Streams):
 
         A new key opens a stream, and a stream that is left out pauses. After an error, every stream is as it was.
         """
-        return self._encode(self._checked(samples, lambda _, piece: _own_samples(piece)), is_last=False)
+        return self._encode(self._checked(samples, lambda _, piece: own_samples(piece)), is_last=False)
 
     def flush(self, key: Hashable) -> list[LaceTokens]:
         """End a stream and free its place. Return the tokens of what is left, which is nothing if it is not open."""
@@ -92,14 +92,15 @@ class LiveEncoders(_Streams):
         encoder = self._coder.copy(pieces)
         device = self._coder.windowing.device
         chunks: dict[Key, list[LaceTokens]] = {key: [] for key in pieces}
-        for key, (num_samples, _, layers, scales) in encoder.feed(pieces, is_last):
+        for key, (num_samples, _, layers, scales, is_held) in encoder.feed(pieces, is_last):
             tokens = to_batch(split_items(layers), [num_samples], self.options, [scales])
+            tokens.is_held = is_held
             chunks[key].append(to_device(tokens, device))
         self._coder = encoder
         return chunks
 
 
-def _own_samples(samples: Any) -> torch.Tensor:
+def own_samples(samples: Any) -> torch.Tensor:
     """A float32 copy on the host, as sound cards fill the same buffer again."""
     chunk = torch.from_numpy(samples.copy()) if isinstance(samples, np.ndarray) else samples
     if not isinstance(chunk, torch.Tensor) or chunk.ndim != 1 or not chunk.is_floating_point():

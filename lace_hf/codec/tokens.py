@@ -30,6 +30,8 @@ class LaceTokens(ExplainsForeignNames, ModelOutput):
         options: Those that `encode` used. They are no key of the mapping, as `decode` does not need them. Tokens
             that were put together from codes or ids have None.
         is_aligned: Whether `union_align` has split the segments since.
+        is_held: For a chunk of a stream under `vbr`, `(layers,)` on the CPU: whether the first segment only repeats the
+            layer's last code, so that the chunk decodes alone. Otherwise None.
     """
 
     audio_codes: torch.Tensor
@@ -40,12 +42,14 @@ class LaceTokens(ExplainsForeignNames, ModelOutput):
     # With annotations, these would be fields, and so keys.
     options = cast(Options | None, None)
     is_aligned = False
+    is_held = cast(torch.Tensor | None, None)
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "LaceTokens":
         """The same tokens on another device."""
         moved = LaceTokens(**{name: each.to(device=device, non_blocking=non_blocking) for name, each in self.items()})
         moved.options = self.options
         moved.is_aligned = self.is_aligned
+        moved.is_held = self.is_held
         return moved
 
 
@@ -110,12 +114,23 @@ def union_align(tokens: Tokens) -> Tokens:
     return aligned
 
 
-def concatenate(pieces: Sequence[ItemTokens]) -> ItemTokens:
-    """Join consecutive pieces of one item, moving all padding to the end."""
-    codes, durations = (torch.cat(parts, -1) for parts in zip(*pieces, strict=True))
-    is_real = durations > 0
-    counts = is_real.sum(-1).tolist()
-    return ItemTokens(*(stack_padded(list(rows[is_real].split(counts))) for rows in (codes, durations)))
+def frame_starts(tokens: ItemTokens, is_held: torch.Tensor | None = None) -> torch.Tensor:
+    """`(layers, frames)`: the code of the segment that starts at each frame, or else -1. A held code starts none."""
+    codes, durations = tokens
+    layers, segments = durations.nonzero().T
+    frames = (durations.cumsum(-1) - durations)[layers, segments]
+    starts = codes.new_full((len(codes), int(durations[0].sum())), -1)
+    starts[layers, frames] = codes[layers, segments]
+    if is_held is not None:
+        starts[is_held, 0] = -1
+    return starts
+
+
+def from_frame_starts(starts: torch.Tensor) -> ItemTokens:
+    """The inverse of `frame_starts`, for one item whose layers all start a segment at its first frame."""
+    end = torch.tensor([starts.shape[1]], device=starts.device)
+    durations = [(row >= 0).nonzero()[:, 0].diff(append=end) for row in starts]
+    return ItemTokens(stack_padded([row[row >= 0] for row in starts]), stack_padded(durations))
 
 
 def to_batch(

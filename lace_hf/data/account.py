@@ -18,7 +18,8 @@ from .splits import UNASSIGNED, listed
 
 _RECENT_KEYS = 2**16
 # Nobody would take these for audio.
-_NOTES = {".txt", ".lab", ".md", ".csv", ".tsv", ".json", ".jsonl", ".parquet", ".scp", ".gz"}
+_NOTES = {".txt", ".lab", ".md", ".json"}
+_TABLES = {".csv", ".tsv", ".jsonl", ".parquet", ".scp", ".gz"}
 
 
 class Account:
@@ -48,7 +49,8 @@ class Account:
     def note_folder(self, folder: Folder) -> None:
         counts = folder.suffixes
         self._audio_files = sum(counts[suffix] for suffix in AUDIO_SUFFIXES)
-        self.left_out += [f"{counts[suffix]:,} {suffix}" for suffix in sorted(counts.keys() - AUDIO_SUFFIXES - _NOTES)]
+        notes = _NOTES | _TABLES if any(part.table for part in folder.parts) else _NOTES
+        self.left_out += [f"{counts[suffix]:,} {suffix}" for suffix in sorted(counts.keys() - AUDIO_SUFFIXES - notes)]
         self.left_out += [f"{error.filename}, which cannot be listed" for error in folder.unlisted]
 
     def checked(self, rows: Iterable[Row]) -> Iterator[Row]:
@@ -104,6 +106,8 @@ class Account:
         left_out = self.left_out + ([counted(self._audio_files, "audio file")] if self._audio_files > 0 else [])
         lines = [f"{self.source}{self._splits}{self._totals or ', as a stream'}."]
         lines += [f"  Read: {'; '.join(origins)}."] if origins else []
+        if self.reading.without_role and not {"text", "speaker_id"} <= self.reading.fields.keys():
+            lines += [f"  Without a role, unless --columns gives one: {listed(sorted(self.reading.without_role))}."]
         lines += [f"  Left out: {'; '.join(left_out)}."] if left_out else []
         tqdm.write("\n".join(map(printable, lines)), sys.stderr)
 

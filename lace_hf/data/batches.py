@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
+import numpy as np
 import torch
 from tqdm.auto import tqdm
 
@@ -20,6 +21,7 @@ from ..codec.pauses import cut_at_pauses
 from ..codec.tokens import LaceTokens, union_align
 from ..quantization.options import Options
 from ..quantization.segments import stack_padded
+from .calls import script_of, turns_within
 from .rows import Row
 from .unreadable import SkippedClip, if_usable, skipped_for
 
@@ -84,11 +86,14 @@ def run_batch(work: Callable[[list[Samples]], list[Result]], clips: list[Samples
     return run_batch(work, clips[: len(clips) // 2]) + run_batch(work, clips[len(clips) // 2 :])
 
 
-def encode_batch(codec: LaceCodecModel, clips: list[Samples], options: Options) -> LaceTokens:
-    """The tokens of `(samples,)` clips at the codec's sampling rate, coded together."""
-    audio = stack_padded([torch.from_numpy(clip) for clip in clips])
-    mask = stack_padded([torch.ones(len(clip), dtype=torch.bool) for clip in clips])
-    return codec.encode(audio[:, None], mask, batched=len(clips) > 1, options=options)
+def encode_batch(
+    codec: LaceCodecModel, clips: list[Samples], options: Options, chunk_seconds: float | None = None
+) -> LaceTokens:
+    """The tokens of clips at the codec's sampling rate, coded together. Each channel of a clip is an item."""
+    rows = [torch.from_numpy(row) for clip in clips for row in np.atleast_2d(clip)]
+    audio = stack_padded(rows)[:, None]
+    mask = stack_padded([torch.ones(len(row), dtype=torch.bool) for row in rows])
+    return codec.encode(audio, mask, batched=len(clips) > 1, chunk_seconds=chunk_seconds, options=options)
 
 
 @dataclass(frozen=True)
@@ -101,6 +106,8 @@ class ClipCoder:
     batch_size: int | None
     flat: bool = False
     max_seconds: float | None = None
+    chunk_seconds: float | None = None
+    channels: int = 1
 
     def rows(self, clips: Sequence[Row], progress: tqdm) -> tuple[list[Row], list[tuple[str, str]]]:
         """The rows for these clips of `load_speech`, in order, and the id and fault of each clip that has none."""
@@ -110,7 +117,7 @@ class ClipCoder:
         for pool in self._pools(clips):
             pieces += [(index, row) for index, row, _ in pool]
             readable = [(index, row, audio) for index, row, audio in pool if not isinstance(audio, SkippedClip)]
-            for batch in batches_by_length([len(audio) / rate for *_, audio in readable], self.batch_size):
+            for batch in batches_by_length([audio.shape[-1] / rate for *_, audio in readable], self.batch_size):
                 indices, labels, audio = zip(*(readable[number] for number in batch), strict=True)
                 for index, row, coded in zip(indices, labels, run_batch(self.columns, list(audio)), strict=True):
                     if isinstance(coded, str):
@@ -128,25 +135,30 @@ class ClipCoder:
         return rows, [(clips[index]["id"], faults[index]) for index in sorted(faults)]
 
     def columns(self, clips: list[Samples]) -> list[Row]:
-        """The token columns of `(samples,)` clips at the codec's sampling rate, coded as one batch."""
-        tokens = encode_batch(self.codec, clips, self.options)
-        tokens = union_align(tokens) if self.align else tokens
-        codes = tokens.audio_codes.int().cpu().numpy()
-        durations = tokens.durations.byte().cpu().numpy()
-        ids = flatten_tokens(tokens, self.codec.config.codebook_size) if self.flat else None
-        frames = tokens.durations[:, 0].sum(-1).tolist()
-        scales = torch.ones(len(clips), max(frames)) if tokens.audio_scales is None else tokens.audio_scales.cpu()
-        return [
-            {
-                **({"audio_scales": scales[index, : frames[index]].numpy()} if self.options.normalize else {}),
-                **({"input_ids": ids[index].int().cpu().numpy()} if ids else {}),
+        """The token columns of clips at the codec's sampling rate, coded as one batch."""
+        tokens = encode_batch(self.codec, clips, self.options, self.chunk_seconds)
+        tokens = (union_align(tokens) if self.align else tokens).to("cpu")
+        ids = flatten_tokens(tokens, self.codec.config.codebook_size, self.channels) if self.flat else None
+        # The channels of a clip are stored as the layers of one item.
+        codes = tokens.audio_codes.int().unflatten(0, (len(clips), -1)).flatten(1, 2).numpy()
+        durations = tokens.durations.byte().reshape(codes.shape).numpy()
+        frames = durations[:, 0].sum(-1).tolist()
+        scales = torch.ones(len(tokens.durations), max(frames)) if tokens.audio_scales is None else tokens.audio_scales
+        rows = []
+        for index, width in enumerate((durations > 0).sum(-1).max(-1).tolist()):
+            row = {
                 "audio_codes": list(codes[index, :, :width]),
                 "durations": list(durations[index, :, :width]),
                 "num_segments": width,
-                "num_samples": len(clips[index]),
+                "num_samples": clips[index].shape[-1],
             }
-            for index, width in enumerate((durations > 0).sum(-1).max(-1).tolist())
-        ]
+            if self.options.normalize:
+                own = list(scales.split(self.channels)[index][:, : frames[index]].numpy())
+                row["audio_scales"] = own if self.channels > 1 else own[0]
+            if ids:
+                row["input_ids"] = ids[index].int().numpy()
+            rows.append(row)
+        return rows
 
     def _pools(self, clips: Sequence[Row]) -> Iterator[list[_Piece]]:
         """Each piece with the number of its clip, in the lots that are sorted. The next lot is read meanwhile."""
@@ -164,7 +176,7 @@ class ClipCoder:
                     pool.append((index, labels, audio))
                     if isinstance(audio, SkippedClip):
                         break
-                    if (size := size + len(audio)) >= _POOL_SAMPLES * is_batched:
+                    if (size := size + audio.size) >= _POOL_SAMPLES * is_batched:
                         yield pool
                         pool = []
                         size = 0
@@ -177,12 +189,19 @@ class ClipCoder:
     def _pieces(self, clip: Row) -> Iterator[tuple[Row, Samples | SkippedClip]]:
         """The labels and the audio of each of a clip's rows. A clip with a text has one, as a text cannot be cut."""
         labels = {"id": clip["id"], "speaker_id": clip["speaker_id"], "text": clip["text_normalized"]}
+        turns = clip.get("turns", [])
+        spans = [(turn["start"], turn["end"]) for turn in turns]
+        rate = self.codec.config.sampling_rate
         longest = math.inf if labels["text"] else self.max_seconds or math.inf
         offset = clip["audio"].get("start") or 0
         try:
-            for number, piece in enumerate(cut_at_pauses(clip["audio"], self.codec.config.sampling_rate, longest)):
+            for number, piece in enumerate(cut_at_pauses(clip["audio"], rate, longest, self.channels, spans)):
                 name = clip["id"] if piece.is_whole else f"{clip['id']}_{number:04}"
                 origin = {"id": name, "source_id": clip["id"], "start": offset + piece.start, "end": offset + piece.end}
-                yield labels | origin, if_usable(clip, piece.samples)
+                own = turns_within(turns, piece.start, piece.end)
+                said = {"turns": own, "text": script_of(own) or labels["text"]} if self.channels > 1 else {}
+                yield labels | origin | said, if_usable(clip, piece.samples)
+            if late := [start for start, _ in spans if start >= piece.end]:
+                raise ValueError(f"It ends at {piece.end:.2f} s, before its turn at {late[0]:g} s.")
         except (ValueError, OSError) as error:
             yield labels, skipped_for(clip, error)

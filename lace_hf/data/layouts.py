@@ -19,6 +19,8 @@ _MANIFEST_WORDS = r"^.*(cuts|supervisions)[_.-]?|[_.-]?(manifest|metadata)[_.-]?
 _TEXT_SUFFIXES = ("txt", "lab")
 # Beside a clip, these may have its text, speakers or times.
 _UNREAD_SUFFIXES = ("textgrid", "srt", "vtt", "stm", "ctm", "eaf", "json")
+# The lines of HTK and Audacity, which start with two times.
+_TIMED_LABELS = re.compile(r"([\d.]+[ \t]+[\d.]+[ \t].*\n)+[\d.]+[ \t]+[\d.]+[ \t].*")
 _MICROPHONES = ("mic1", "mic2")
 
 
@@ -166,7 +168,7 @@ def _is_manifest(table: Path) -> bool:
 def _split_path(part: Part, top: Path) -> tuple[str, ...]:
     """The path up to the first name that is a split's. Without one, only a manifest is a split of its own."""
     path = part.folder.relative_to(top).parts
-    if part.is_manifest and part.table and (part.table.name != KALDI_TABLE or not path):
+    if part.is_manifest and part.table and part.table.name != KALDI_TABLE:
         stem = without_suffix(part.table.name.removesuffix(".gz"))
         path += (re.sub(_MANIFEST_WORDS, "", stem) or stem,)
     ends = [index + 1 for index, name in enumerate(path) if kind_of(name)]
@@ -262,7 +264,13 @@ def _text_beside(clip: Path, files: dict[str, Path], reading: Reading) -> str:
     if not texts:
         return ""
     reading.note("text", f"{texts[0].suffix} files")
-    words = read_text(texts[0]).split()
+    text = read_text(texts[0])
+    if _TIMED_LABELS.fullmatch(text):
+        raise ValueError(
+            f"{texts[0]} has labels with their times, and not a text. Put the texts in a metadata.csv, or take the "
+            "clips without them with --columns text="
+        )
+    words = text.split()
     # TIMIT, which alone has these files, starts each text with the numbers of its first and last sample.
     return " ".join(words[2:] if beside("phn") and beside("wrd") else words)
 

@@ -38,12 +38,14 @@ class Reading:
         fence: No path may lead out of this folder. A stranger's table must not read the user's own files.
         keeps_other: Whether rows get the source's `other` columns.
         fields: For each role, where it came from.
+        without_role: The columns that have none.
     """
 
     columns: Columns
     fence: Path | None = None
     keeps_other: bool = False
     fields: dict[str, set[str]] = field(default_factory=dict)
+    without_role: set[str] = field(default_factory=set)
 
     def note(self, role: str, *sources: str) -> None:
         self.fields.setdefault(role, set()).update(sources)
@@ -106,6 +108,7 @@ class RowReader:
         paths = {*names_for("audio", {}), "__url__"}
         unwanted = {*taken, *self._cells, *(name for name in self._header if plain(name) in paths)}
         self._other = [name for name in self._header if name and name not in unwanted]
+        self.reading.without_role.update(set(self._other).difference(*self._found.values()))
 
     def _learn_folder(self, values: list[Any]) -> None:
         """Paths start from the folder that has the most of the first files. A few may be missing, but not all."""

@@ -15,7 +15,9 @@ from tqdm.auto import tqdm
 from ..atomic import atomic_file
 from ..audio.cells import encoded_audio, file_of, holds_audio
 from ..audio.reader import Span
+from ..codec.fingerprint import coding_of
 from .batches import ClipCoder
+from .calls import TURN
 from .rows import COLUMNS, Row, without_folders
 
 _TOKEN_COLUMNS = {
@@ -33,10 +35,22 @@ _TOKEN_COLUMNS = {
     "channels": pa.list_(pa.int64()),
     "start": pa.float64(),
     "end": pa.float64(),
+    "turns": pa.list_(TURN),
     "fingerprint": pa.string(),
+    "coding": pa.string(),
 }
 # The trainers and the processor give these a meaning too.
-_RESERVED = {*_TOKEN_COLUMNS, *COLUMNS, "labels", "attention_mask", "audio_ids", "voice", "voice_ids", "speed"}
+_RESERVED = {
+    *_TOKEN_COLUMNS,
+    *COLUMNS,
+    "labels",
+    "attention_mask",
+    "audio_ids",
+    "voice",
+    "voice_ids",
+    "speed",
+    "messages",
+}
 _DTYPES = {bool: "bool", int: "int64", float: "float64"}
 
 _UNREADABLE = b"lace_unreadable"
@@ -53,8 +67,12 @@ def schema_of(record: Mapping[str, Any]) -> pa.Schema:
         "input_ids": record["vocab_size"],
         "audio_scales": record["options"]["normalize"],
         "source_id": record["max_seconds"],
+        "turns": record["channels"] > 1,
+        "coding": record["vocab_size"],
     }
     own = {name: kind for name, kind in _TOKEN_COLUMNS.items() if optional.get(name, True)}
+    if record["channels"] > 1 and "audio_scales" in own:
+        own["audio_scales"] = pa.list_(own["audio_scales"])
     return pa.schema(own | {_column_name(name): pa.type_for_alias(dtype) for name, dtype in record["columns"].items()})
 
 
@@ -76,11 +94,12 @@ def write_file(path: Path, clips: Sequence[Row], coder: ClipCoder, record: Mappi
     Return whether anything changed.
     """
     kept = pq.read_table(path).to_pylist() if path.exists() else []
-    lacking = {name for name, _ in unreadable_in(path)} if path.exists() else None
-    rows, unreadable = coder.rows([clip for clip in clips if lacking is None or clip["id"] in lacking], progress)
-    if lacking is not None and unreadable == unreadable_in(path):
+    existed = path.exists()
+    coded = _coded_in(path) if existed else {}
+    rows, unreadable = coder.rows([clip for clip in clips if clip["id"] not in coded], progress)
+    if existed and not rows and unreadable == unreadable_in(path):
         return False
-    if lacking is None and path.exists():
+    if not existed and path.exists():
         tqdm.write(f"Another process has coded {path} too, as locks do not reach its machine.", sys.stderr)
 
     by_id = {clip["id"]: clip for clip in clips}
@@ -88,46 +107,69 @@ def write_file(path: Path, clips: Sequence[Row], coder: ClipCoder, record: Mappi
         clip = by_id[row["source_id"]]
         row |= {"recording": clip["recording"], "channels": clip["audio"].get("channels")}
         row["fingerprint"] = record["fingerprint"]
+        row["coding"] = coding_of(coder.options, coder.align, coder.chunk_seconds, coder.channels)
         for name, value in clip.get("other", {}).items():
             row[_column_name(name)] = _as_text(value) if record["columns"].get(name) == "string" else value
     order = {name: index for index, name in enumerate(by_id)}
     rows = sorted(kept + rows, key=lambda row: order[row.get("source_id", row["id"])])
 
-    cells = _readable_cells(clips, unreadable)
+    left_out = {name for name, _ in unreadable}
+    readable = [clip for clip in clips if clip["id"] not in left_out]
+    cells = [clip["audio"] for clip in readable]
     notes = {
         _UNREADABLE: json.dumps(unreadable),
-        _LABELS: _labels(clips),
+        _LABELS: _labels(readable),
         _STAMPS: _stamps(cells),
-        _CONTENTS: _contents(cells),
+        _CONTENTS: json.dumps(_contents(cells)),
     }
     table = pa.Table.from_pylist(rows, schema_of(record).with_metadata(notes))
     write_table(path, table, {file for cell in cells if (file := file_of(cell))})
     return True
 
 
-def check_unchanged(path: Path, clips: Sequence[Row]) -> None:
-    """Raise unless a file was made of these very clips."""
+def check_unchanged(path: Path, clips: Sequence[Row]) -> int:
+    """Raise unless all the tokens in a file are of these very clips. Return how many of them it has."""
     notes = pq.read_schema(path).metadata
-    if _LABELS in notes:
-        has_same_labels = notes[_LABELS] == _labels(clips)
-    else:  # 0.2 noted none, and read no spans.
-        texts = {clip["id"]: clip["text_normalized"] for clip in clips if Span.of(clip["audio"]) == Span()}
-        rows = pq.read_table(path, columns=["id", "text"]).to_pylist()
-        has_same_labels = all(texts.get(row["id"]) == row["text"] for row in rows)
-    if not has_same_labels:
-        raise FileExistsError(f"{path.parents[1]} holds tokens that differ in data. Choose another folder.")
+    texts = _coded_in(path)
+    coded = [clip for clip in clips if clip["id"] in texts]
+    if gone := texts.keys() - {clip["id"] for clip in coded}:
+        change = f"the corpus lacks {len(gone):,} of its clips, such as {min(gone)}"
+    else:
+        change = _changed_labels(notes, texts, clips) or _changed_audio(notes, coded)
+    if change:
+        raise FileExistsError(
+            f"{path} holds tokens that differ in data: {change}. "
+            "To code that file's clips again, delete it. For another corpus, choose another folder."
+        )
+    return len(coded)
 
-    cells = _readable_cells(clips, unreadable_in(path))
+
+def _changed_labels(notes: Mapping[bytes, bytes], texts: Mapping[str, str], clips: Sequence[Row]) -> str | None:
+    coded = [clip for clip in clips if clip["id"] in texts]
+    # 0.3 noted the labels of unreadable clips too. 0.2 noted none, and read no spans.
+    if notes.get(_LABELS) in (_labels(coded), _labels(clips)):
+        return None
+    for clip in coded:
+        if clip["text_normalized"] != texts[clip["id"]] and "turns" not in clip:
+            return f"the text of {clip['id']} has changed"
+    if _LABELS not in notes and all(Span.of(clip["audio"]) == Span() for clip in coded):
+        return None
+    return "a speaker, a span or a turn has changed"
+
+
+def _changed_audio(notes: Mapping[bytes, bytes], clips: Sequence[Row]) -> str | None:
+    cells = [clip["audio"] for clip in clips]
     try:
-        if _STAMPS in notes:
-            # A copy has other times, so those only spare us from reading the audio.
-            has_same_audio = notes[_STAMPS] == _stamps(cells) or notes[_CONTENTS] == _contents(cells)
-        else:
-            has_same_audio = notes[_STAMPS_IN_SECONDS] in (b"", _crc32(list(map(_stamp_in_seconds, cells))))
+        if _STAMPS not in notes:
+            is_same = notes[_STAMPS_IN_SECONDS] in (b"", _crc32(list(map(_stamp_in_seconds, cells))))
+            return None if is_same else "it has audio that has changed since"
+        # A copy has other times, so those only spare us from reading the audio.
+        if notes[_STAMPS] == _stamps(cells):
+            return None
+        sums = zip(clips, json.loads(notes[_CONTENTS]), _contents(cells), strict=True)
     except FileNotFoundError as error:
-        raise FileExistsError(f"{path.parents[1]} holds tokens of {error.filename}, which is gone.") from error
-    if not has_same_audio:
-        raise FileExistsError(f"{path.parents[1]} holds tokens of audio that has changed since. Choose another folder.")
+        return f"it has {error.filename}, which is gone"
+    return next((f"{clip['id']} is audio that has changed since" for clip, then, now in sums if then != now), None)
 
 
 def unreadable_in(path: Path) -> list[tuple[str, str]]:
@@ -137,8 +179,13 @@ def unreadable_in(path: Path) -> list[tuple[str, str]]:
 
 def clip_ids_in(path: Path) -> set[str]:
     """Those of the clips that a file was made of, whether or not they could be read."""
+    return {*_coded_in(path), *(name for name, _ in unreadable_in(path))}
+
+
+def _coded_in(path: Path) -> dict[str, str]:
+    """The id of each clip that a file has tokens of, and the text of its last row."""
     column = "source_id" if "source_id" in pq.read_schema(path).names else "id"
-    return {*pq.read_table(path, columns=[column])[column].to_pylist(), *(name for name, _ in unreadable_in(path))}
+    return {row[column]: row["text"] for row in pq.read_table(path, columns=[column, "text"]).to_pylist()}
 
 
 def write_table(path: Path, table: pa.Table, sources: Iterable[Path] = ()) -> None:
@@ -165,13 +212,10 @@ def _without_folders(fields: dict[str, Any]) -> dict[str, Any]:
     return {name: without_folders(value) if isinstance(value, str) else value for name, value in fields.items()}
 
 
-def _readable_cells(clips: Sequence[Row], unreadable: list[tuple[str, str]]) -> list[Mapping[str, Any]]:
-    left_out = {name for name, _ in unreadable}
-    return [clip["audio"] for clip in clips if clip["id"] not in left_out]
-
-
 def _labels(clips: Sequence[Row]) -> bytes:
-    return _crc32([[*(clip[name] for name in COLUMNS[1:]), Span.of(clip["audio"])] for clip in clips])
+    return _crc32(
+        [[*(clip[name] for name in COLUMNS[1:]), Span.of(clip["audio"]), *clip.get("turns", ())] for clip in clips]
+    )
 
 
 def _stamps(cells: Sequence[Mapping[str, Any]]) -> bytes:
@@ -193,11 +237,9 @@ def _stamp_in_seconds(cell: Mapping[str, Any]) -> list[int]:
     return [file.stat().st_size] if holds_audio(cell) else [file.stat().st_size, int(file.stat().st_mtime)]
 
 
-def _contents(cells: Sequence[Mapping[str, Any]]) -> bytes:
+def _contents(cells: Sequence[Mapping[str, Any]]) -> list[int]:
     of_file = functools.cache(_file_crc32)  # A recording may have many spans.
-    return _crc32(
-        [zlib.crc32(encoded_audio(cell) or b"") if holds_audio(cell) else of_file(cell["path"]) for cell in cells]
-    )
+    return [zlib.crc32(encoded_audio(cell) or b"") if holds_audio(cell) else of_file(cell["path"]) for cell in cells]
 
 
 def _file_crc32(path: str) -> int:

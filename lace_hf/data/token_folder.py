@@ -34,7 +34,18 @@ _PLAN = "lace_plan.npy"
 _LOCK = ".lace-lock"
 _UNPLANNED = "data/not-finished.parquet"
 # All that a set's rows must have in common.
-_SETTINGS = ("codec", "fingerprint", "options", "vbr_version", "aligned", "vocab_size", "batched", "max_seconds")
+_SETTINGS = (
+    "codec",
+    "fingerprint",
+    "options",
+    "vbr_version",
+    "aligned",
+    "vocab_size",
+    "batched",
+    "max_seconds",
+    "chunk_seconds",
+    "channels",
+)
 _CARD_TEXT = f"Speech as LACE tokens, which lace-hf makes and decodes. `{RECORD}` names their codec and options.\n"
 
 Record = dict[str, Any]
@@ -74,16 +85,16 @@ def finished_record(folder: Path) -> Record:
     return read_record(folder)
 
 
-def options_for(folder: Path, codec: LaceCodecModel, overrides: Overrides, flat: bool) -> Options:
+def options_for(folder: Path, codec: LaceCodecModel, overrides: Overrides, flat: bool, chunk_frames: int) -> Options:
     """Those of a new set. One that exists goes on as it began, if its release meant that by the same call."""
     for_new_tts = not (flat or codec.belongs_to_tts)
-    options = token_set_options(codec.config, overrides, for_new_tts)
+    options = token_set_options(codec.config, overrides, for_new_tts, chunk_frames)
     if not (folder / RECORD).exists():
         return options
     recorded = read_record(folder)["options"]
     for meaning, has_tts_defaults in earlier_meanings(overrides):
         try:
-            meant = token_set_options(codec.config, meaning, for_new_tts and has_tts_defaults)
+            meant = token_set_options(codec.config, meaning, for_new_tts and has_tts_defaults, chunk_frames)
         except ValueError:
             continue
         if is_recorded_as(recorded, as_json(meant)):

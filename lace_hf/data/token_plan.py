@@ -55,7 +55,7 @@ class Planner:
         self.num_lost = 0
 
     def groups(self, rows: Iterable[Row]) -> Iterator[tuple[int, list[Row]]]:
-        """The number of each of `files` with its clips, as soon as they have all come."""
+        """The number of each of `files` with its clips, as soon as they have all come, or else at the end."""
         keys, numbers = (array("q", row.tobytes()) for row in self.plan.clips)
         num_known = len(keys)
         awaited = self.plan.sizes()
@@ -81,7 +81,8 @@ class Planner:
                 new = []
                 size = 0.0
         self.num_lost = sum(awaited)
-        if new and not self.num_lost:
+        yield from ((number, held[number]) for number, count in enumerate(awaited) if count)
+        if new:
             yield self._add_file(), new
         if len(keys) > num_known:
             self.plan = Plan.of(self.files, keys, numbers)

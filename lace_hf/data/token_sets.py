@@ -20,13 +20,17 @@ from tqdm.auto import tqdm
 
 from ..audio.cells import encoded_audio, holds_audio
 from ..audio.reader import Span
+from ..codec.defaults import chunk_frames, whole_frames
 from ..codec.fingerprint import VBR_VERSION
 from ..codec.flat_ids import IDS_VERSION, FlatIds
 from ..codec.loading import load_codec
 from ..codec.modeling_lace_codec import LaceCodecModel
 from ..devices import launched_rank
+from ..quantization.options import check_count
+from ..utils import counted
 from . import token_folder
 from .batches import ClipCoder, default_batch_size
+from .calls import as_calls
 from .columns import Columns
 from .rows import Row
 from .sources import CorpusReader, Source
@@ -36,6 +40,8 @@ from .token_folder import RECORD, VERSION, Record, read_plan, read_record
 from .token_plan import Plan, Planner
 
 _BYTES_PER_SECOND = 32_000
+# A minute of a call is about 3,500 of Mimi's ids.
+_CALL_SECONDS = 60
 
 
 class Report(NamedTuple):
@@ -57,6 +63,8 @@ def tokenize_corpus(
     align: bool | None = None,
     flat: bool = False,
     max_seconds: float | None = None,
+    chunk_seconds: float | None = None,
+    channels: int = 1,
     clips_per_file: int = 500,
     batch_size: int | None = None,
     shard: str | tuple[int, int] | None = None,
@@ -68,12 +76,15 @@ def tokenize_corpus(
     tries it again.
 
     Args:
-        speech, split, columns, streaming: As for `load_speech`, whose result is a source too. Channels are mixed down.
+        speech, split, columns, streaming: As for `load_speech`, whose result is a source too.
         folder: A new folder, or that of the same job.
         codec: The model, or a name for `load_codec`.
         align: Whether to union-align the tokens, as TTS needs. By default they are, unless `flat`.
         flat: Whether to store `flatten_tokens` of each clip too, as `input_ids`.
         max_seconds: A longer clip that has no text is cut at its pauses, into rows of at most this length.
+        chunk_seconds: Code each clip as a stream in such chunks, so that a model learns the tokens that it will hear.
+        channels: With 1, channels are mixed down. With more, each recording is one call whose channels share their flat
+            ids, and the rows of a table are its turns. It is cut at 60 s unless `max_seconds` says otherwise.
         clips_per_file: A file is the unit of work and of memory.
         batch_size: Up to this many clips of like length are coded together, and 1 is exact. By default a GPU takes
             batches by their seconds of audio, a CPU takes one clip at a time, and a resumed set goes on as it began.
@@ -86,15 +97,21 @@ def tokenize_corpus(
     for name, number in [("clips_per_file", clips_per_file), ("batch_size", batch_size), ("max_seconds", max_seconds)]:
         if number is not None and not 1 <= number < math.inf:
             raise ValueError(f"{name} must be at least 1, not {number}.")
+    check_count("channels", channels)
+    if channels > 1:
+        flat = True
+        max_seconds = max_seconds or _CALL_SECONDS
     share = _Share(*_parse_shard(shard), *launched_rank())
     folder = Path(folder)
     codec = codec if isinstance(codec, LaceCodecModel) else load_codec(codec)
-    chosen = token_folder.options_for(folder, codec, options, flat)
+    chosen = token_folder.options_for(folder, codec, options, flat, chunk_frames(chunk_seconds, codec.config))
     if batch_size is None and not (folder / RECORD).exists():
         batch_size = default_batch_size(codec)
     elif batch_size is None and not read_record(folder)["batched"]:
         batch_size = 1
-    coder = ClipCoder(codec, chosen, not flat if align is None else align, batch_size, flat, max_seconds)
+    align = not flat if align is None else align
+    chunk_seconds = whole_frames(chunk_seconds, codec.config)
+    coder = ClipCoder(codec, chosen, align, batch_size, flat, max_seconds, chunk_seconds, channels)
     corpus = CorpusReader(speech, split, columns, streaming, keeps_other=True)
     if flat:
         token_folder.upgrade_ids(folder)
@@ -141,7 +158,7 @@ def _parse_shard(shard: str | tuple[int, int] | None) -> tuple[int, int]:
 
 def _record_of(coder: ClipCoder) -> Record:
     options = coder.options
-    layout = FlatIds(coder.codec.config.codebook_size, options.num_quantizers, options.max_duration)
+    layout = FlatIds(coder.codec.config.codebook_size, coder.channels * options.num_quantizers, options.max_duration)
     return {
         "version": VERSION,
         "codec": coder.codec.origin,
@@ -154,6 +171,8 @@ def _record_of(coder: ClipCoder) -> Record:
         # Not the size, so that a run that ran out of memory can go on with smaller batches.
         "batched": coder.batch_size != 1,
         "max_seconds": coder.max_seconds,
+        "chunk_seconds": coder.chunk_seconds,
+        "channels": coder.channels,
         "columns": {},
         "files": None,
     }
@@ -177,13 +196,19 @@ class _Job:
             for _ in self._groups(planner):
                 pass
             if stored.files and planner.plan != stored:
-                # Another corpus may have the same ids, and must not add to the set.
-                for number, clips in self._groups(self._planner(stored)):
-                    if number < len(stored.files) and (path := self.folder / stored.files[number]).exists():
-                        check_unchanged(path, clips)
+                self._check_files(stored)  # Another corpus may have the same ids, and must not add to the set.
             self._begin()
             if self._commit(stored, planner.plan):
-                return self._code_files(self._planner(planner.plan), share)
+                break
+        paths = self._code_files(self._planner(planner.plan), share)
+        if len(paths) < len(planner.files) and not token_folder.what_is_missing(self.folder):
+            self._check_files(planner.plan)  # The corpus may have changed since the other shards ran.
+        return paths
+
+    def _check_files(self, plan: Plan) -> None:
+        for number, clips in self._groups(self._planner(plan)):
+            if number < len(plan.files) and (path := self.folder / plan.files[number]).exists():
+                check_unchanged(path, clips)
 
     def code_stream(self, share: _Share) -> list[Path]:
         """A stream is read only once, so its plan is known only at its end."""
@@ -213,15 +238,11 @@ class _Job:
         return Planner(plan, self.record["clips_per_file"], functools.partial(_bytes_of, self.coder.max_seconds))
 
     def _groups(self, planner: Planner) -> Iterator[tuple[int, list[Row]]]:
-        for number, clips in planner.groups(self.corpus.rows()):
+        rows = self.corpus.rows()
+        for number, clips in planner.groups(as_calls(rows, self.coder.channels) if self.coder.channels > 1 else rows):
             for clip in clips:
                 widen(self.record["columns"], clip.get("other", {}))
             yield number, clips
-        if planner.num_lost:
-            raise FileExistsError(
-                f"{self.folder} holds tokens that differ in data: the corpus lacks {planner.num_lost:,} of its clips. "
-                "Choose another folder."
-            )
 
     def _commit(self, stored: Plan, plan: Plan) -> bool:
         """Store the plan, unless another process has stored a different one since we read ours."""
@@ -252,13 +273,15 @@ class _Job:
                     busy = {other: own for other, own in busy.items() if not other.exists()} | {path: clips}
             for path, clips in busy.items():  # That process may yet die.
                 self._code_file(path, clips, progress, wait=True)
+        if planner.num_lost:
+            _warn(f"The corpus no longer has {counted(planner.num_lost, 'clip')} that the set was planned with.")
         return paths
 
     def _code_file(self, path: Path, clips: list[Row], progress: tqdm, wait: bool) -> None:
         if path.exists():
-            check_unchanged(path, clips)
-            progress.update(len(clips) - len(unreadable_in(path)))
-            if not unreadable_in(path):
+            num_coded = check_unchanged(path, clips)
+            progress.update(num_coded)
+            if num_coded == len(clips) and not unreadable_in(path):
                 return
         lock = FileLock(path.with_name(f".{path.name}.lock"))
         with lock.acquire(blocking=wait):

@@ -36,7 +36,7 @@ def skipped_for(row: Mapping[str, Any], error: Exception) -> SkippedClip:
 
 def if_usable(row: Mapping[str, Any], samples: Samples) -> Samples | SkippedClip:
     """A row's samples, unless they are empty or not finite."""
-    if len(samples) == 0:
+    if not samples.size:
         return SkippedClip(row["id"], "empty", "It is empty.")
     if not np.isfinite(samples).all():
         return SkippedClip(row["id"], "not finite", "It holds NaN or infinite samples.")

@@ -89,7 +89,7 @@ class Encoding:
         keep_location: bool,
     ) -> "Encoding":
         """From the arguments of `encode_file`."""
-        frames = 0 if chunk_seconds is None else chunk_frames(chunk_seconds, codec.config)
+        frames = chunk_frames(chunk_seconds, codec.config)
         return cls(codec, file_options(codec.config, overrides, frames), frames, track, keep_location)
 
     def header(self, source: AudioProperties) -> Header:
@@ -171,7 +171,7 @@ class FileEncoder:
         block_frames = min(header.chunk_frames or span_frames(options, codec.config.sizes), header.max_block_frames)
         self._resampler = Resampler(header.sampling_rate, header.model_sampling_rate, header.channels)
         self._downmixer = Downmixer(header, block_frames)
-        self._encoder = StreamEncoder(codec.windowing(header.chunk_frames), options)
+        self._encoder = StreamEncoder(codec.windowing(header.chunk_frames), options, stores_chunks=True)
         self._tokens = Chunker(block_frames, 0, 0)
         # The first frame and the stereo parameters of each block that still waits for its tokens.
         self._waiting = deque[tuple[int, tuple[tuple[StereoParameters, ...], ...]]]()

@@ -1,23 +1,26 @@
-"""Flat ids among the tokens of a text tokenizer, the order of a sequence, and the ids' first embeddings."""
+"""Flat ids among the tokens of a text tokenizer, and text that stays text beside them.
+
+Without a chat template, a sequence is `[bos] [<lace_voice> ids] text <lace_speech> ids eos`.
+"""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import torch
-from torch.nn import functional as F
-from transformers import AddedToken, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import AddedToken, PreTrainedTokenizerBase
 
 from ..codec.flat_ids import FlatIds
-from ..codec.modeling_lace_codec import LaceCodecModel
-from ..quantization.segments import Ints
+from ..migrations import AUDIO_TOKEN_OF_0_3
+from ..quantization.segments import Bools, Ints
 
-# Flat ids among the tokens of a text tokenizer, and the order of a sequence.
-#
-# A sequence is `[bos] [<|lace_voice|> ids] text <|lace_speech|> ids eos`.
+# llama.cpp hides whatever looks like <|…|>.
+_AUDIO_TOKEN = "<lace_{}>"
+AUDIO_TOKENS = re.compile(r"<\|?lace_(\w+)\|?>")
+"""In either spelling."""
 
-_MARKERS = ("<|lace_speech|>", "<|lace_voice|>")
-_INSIDE_A_TOKEN = re.compile(r"(?<=<)(?=\|lace_)")
+BREAK = "\ufdd0"
+"""A noncharacter, at which a text is tokenized in two pieces."""
 
 
 @dataclass(frozen=True)
@@ -26,21 +29,26 @@ class Vocabulary:
 
     Attributes:
         end: The id that ends the speech. It is the tokenizer's own, so that any server stops there.
+        end_of_turn: The one that does so in a chat. Most models have the same id for both.
+        spelling: The format of its audio tokens.
     """
 
     layout: FlatIds
     offset: int
     end: int
+    end_of_turn: int
+    spelling: str
 
     @classmethod
-    def add_to(cls, tokenizer: PreTrainedTokenizerBase, layout: FlatIds) -> "Vocabulary":
+    def add_to(cls, tokenizer: PreTrainedTokenizerBase, layout: FlatIds, end_of_turn: int | None) -> "Vocabulary":
         """Give the tokenizer the tokens that it lacks, and return where they all lie."""
         if tokenizer.eos_token is None:
             tokenizer.add_special_tokens({"eos_token": "<|lace_end|>"})
         if tokenizer.pad_token is None:
             tokenizer.pad_token = tokenizer.eos_token
-        names = _token_names(layout)
         known = tokenizer.get_vocab()
+        spelling = AUDIO_TOKEN_OF_0_3 if AUDIO_TOKEN_OF_0_3.format("speech") in known else _AUDIO_TOKEN
+        names = list(map(spelling.format, _names(layout)))
         if names[0] not in known:
             # They are not special, as a server would leave special tokens out of its answer.
             tokenizer.add_tokens([AddedToken(name, normalized=False, special=False) for name in names])
@@ -51,11 +59,12 @@ class Vocabulary:
                 "This tokenizer already has audio tokens for another codec or other options. Load their processor "
                 "with AutoProcessor.from_pretrained, or start from the tokenizer of the text model."
             )
-        return cls(layout, offset, known[str(tokenizer.eos_token)])
+        end = known[str(tokenizer.eos_token)]
+        return cls(layout, offset, end, end if end_of_turn is None else end_of_turn, spelling)
 
     @property
     def speech_marker(self) -> int:
-        """The id after which the speech begins. The flat ids end just before it."""
+        """The id after which speech begins. The flat ids end just before it."""
         return self.offset + len(self.layout)
 
     @property
@@ -68,81 +77,64 @@ class Vocabulary:
         """All the ids that were added."""
         return slice(self.offset, self.voice_marker + 1)
 
-    def speech(self, ids: Ints) -> Ints:
-        """The flat ids of the speech in a model's `(ids,)`, with or without their prompt.
+    @property
+    def ends(self) -> list[int]:
+        return sorted({self.end, self.end_of_turn})
 
-        Of several turns, the last counts. Ids that are not audio are dropped.
-        """
-        markers = np.flatnonzero(ids == self.speech_marker)
-        ends = np.flatnonzero(ids == self.end)
-        earlier = np.searchsorted(ends, markers[-1]) if len(markers) else 0
-        edges = np.concatenate([[-1], ends, [len(ids)]])
-        turn = ids[edges[earlier] + 1 : edges[earlier + 1]]
-        own = turn[(turn >= self.offset) & (turn <= self.voice_marker)]
-        if len(own) and own[0] == self.voice_marker:
-            own = own[np.logical_or.accumulate(own == self.speech_marker)]
-        return own[own < self.speech_marker] - self.offset
+    def is_audio(self, ids: Ints) -> Bools:
+        """Which of a model's ids, in an array or a tensor, are flat ids."""
+        return (ids >= self.offset) & (ids < self.speech_marker)
 
+    def open_speech(self, ids: Ints) -> Ints:
+        """The speech in which `(ids,)` break off, from its marker on. It is empty if they end in anything else."""
+        others = np.flatnonzero(~self.is_audio(ids))
+        return ids[others[-1] :] if len(others) and ids[others[-1]] == self.speech_marker else ids[:0]
 
-def text_ids(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
-    """The ids of a text. What looks like a special token or an audio token in it stays text."""
-    pieces = tokenizer(_INSIDE_A_TOKEN.split(text), add_special_tokens=False, split_special_tokens=True)
-    return [each for piece in pieces["input_ids"] for each in piece]
-
-
-def opening_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
-    """The id that begins a sequence, if the tokenizer puts one before a text."""
-    return [each for each in tokenizer("")["input_ids"][:1] if each == tokenizer.bos_token_id]
-
-
-def _token_names(layout: FlatIds) -> list[str]:
-    codes = [f"<|lace_{layer}_{code}|>" for layer, code in np.ndindex(layout.num_quantizers, layout.codebook_size)]
-    return [*codes, *(f"<|lace_wait_{frames}|>" for frames in range(1, layout.max_duration + 1)), *_MARKERS]
+    def ids_in(self, text: str, tokenizer: PreTrainedTokenizerBase) -> list[int]:
+        """The ids of a server's answer, whose audio tokens may have either spelling."""
+        names = {match[0]: self.spelling.format(match[1]) for match in AUDIO_TOKENS.finditer(text) if match[1] != "end"}
+        for name, own in names.items():
+            if tokenizer.convert_tokens_to_ids(own) not in range(self.added.start, self.added.stop):
+                raise ValueError(
+                    f"{name} is no token of this processor, which has {self.layout.num_quantizers} layers over all its "
+                    "channels. Load the one that was saved with the model."
+                )
+        respelled = AUDIO_TOKENS.sub(lambda match: names.get(match[0], match[0]), text)
+        return list(tokenizer(respelled, add_special_tokens=False, verbose=False)["input_ids"])
 
 
-@torch.no_grad()
-def add_embeddings(model: PreTrainedModel, vocabulary: Vocabulary, directions: torch.Tensor) -> None:
-    """Grow the model's embeddings and its head, and start the added ids from `(added, features)` unit vectors.
-
-    They spread around the mean of the text's vectors as far as those do.
-    """
-    old_size = vocab_size(model)
-    text_size = min(old_size, vocabulary.offset)
-    if old_size < vocabulary.added.stop:  # Some models have rows to spare.
-        model.resize_token_embeddings(vocabulary.added.stop, mean_resizing=False)
-    generator = torch.Generator().manual_seed(0)  # Every process must start alike.
-    for weight in _weights(model):
-        spread, mean = torch.std_mean(weight[:text_size].float(), 0)
-        projection = torch.randn(directions.shape[1], weight.shape[1], generator=generator)
-        weight[vocabulary.added] = mean + spread * (directions @ projection).to(weight.device)
-    if (bias := getattr(model.get_output_embeddings(), "bias", None)) is not None:
-        bias[vocabulary.added] = bias[:text_size].mean()
+def _names(layout: FlatIds) -> list[str]:
+    codes = [f"{layer}_{code}" for layer, code in np.ndindex(layout.num_quantizers, layout.codebook_size)]
+    return [*codes, *(f"wait_{frames}" for frames in range(1, layout.max_duration + 1)), "speech", "voice"]
 
 
-def vocab_size(model: PreTrainedModel) -> int:
-    """The ids that a model has rows for."""
-    return len(_weights(model)[0])
+class TextEncoder:
+    """Keeps a user's text from becoming a special token or an audio token, whatever it looks like."""
 
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        self.tokenizer = tokenizer
+        self.special = {index: each.content for index, each in tokenizer.added_tokens_decoder.items() if each.special}
+        starts = "|".join([r"<\|?lace_", *map(re.escape, self.special.values())])
+        self._first_letter = re.compile(f"(?={starts})(.)", re.DOTALL)
 
-def _weights(model: PreTrainedModel) -> list[torch.Tensor]:
-    """The embeddings' weight, and the head's unless it is the same."""
-    layers = model.get_input_embeddings(), model.get_output_embeddings()
-    return list(dict.fromkeys(layer.get_parameter("weight") for layer in layers))
+    def escaped(self, text: str) -> str:
+        """With a `BREAK` inside whatever looks like such a token."""
+        return self._first_letter.sub(rf"\1{BREAK}", text)
 
+    def encode(self, escaped: str) -> tuple[list[int], list[int]]:
+        """The ids of a text whose whole tokens are meant, and the index in it of each one's last character."""
+        pieces: Sequence[str] = escaped.split(BREAK)
+        encoded = self.tokenizer(pieces, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        starts = np.cumsum([0, *(len(piece) + 1 for piece in pieces[:-1])]).tolist()
+        ids = [each for piece in encoded["input_ids"] for each in piece]
+        offsets = zip(starts, encoded["offset_mapping"], strict=True)
+        return ids, [start + max(stop - 1, first) for start, spans in offsets for first, stop in spans]
 
-@torch.no_grad()
-def codeword_directions(codec: LaceCodecModel, vocabulary: Vocabulary) -> torch.Tensor:
-    """`(added, features)` unit vectors. That of a code is its codeword beside its layer, so like sounds start alike."""
-    layout = vocabulary.layout
-    codes = torch.arange(layout.codebook_size, device=codec.device)
-    codewords = torch.stack(
-        [
-            stack.project_out(codebook.decode(codes)).float().cpu()
-            for _, stack in codec.quantizer.first_layers(layout.num_quantizers)
-            for codebook in stack.codebooks
-        ]
-    )
-    sounds = F.normalize(codewords - codewords.mean(1, keepdim=True), dim=-1).flatten(0, 1)
-    layers = torch.eye(layout.num_quantizers).repeat_interleave(layout.codebook_size, 0)
-    others = torch.eye(vocabulary.added.stop - vocabulary.offset - layout.first_wait)
-    return F.normalize(torch.block_diag(torch.cat([sounds, layers], -1), others), dim=-1)
+    def ids(self, text: str) -> list[int]:
+        """Those of a user's text."""
+        pieces = self.tokenizer(self.escaped(text).split(BREAK), add_special_tokens=False, verbose=False)
+        return [each for piece in pieces["input_ids"] for each in piece]
+
+    def opening(self) -> list[int]:
+        """The id that begins a sequence, if the tokenizer puts one before a text."""
+        return [each for each in self.tokenizer("")["input_ids"][:1] if each == self.tokenizer.bos_token_id]

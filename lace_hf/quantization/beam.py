@@ -73,12 +73,17 @@ class Beam:
     def advance(self, codebook: Codebook, choices: Choices, durations: torch.Tensor) -> None:
         """Take the layer, with segments of these `(segments,)` durations."""
         segment_codes = best_codes(pool(choices.best_scores, durations))
-        shared = segment_codes.repeat_interleave(durations, output_size=len(self._frames))[:, None]
-        is_merged = (durations > 1).repeat_interleave(durations, output_size=len(self._frames))[:, None]
+        shared = segment_codes.repeat_interleave(durations, output_size=len(self._frames))
+        is_merged = (durations > 1).repeat_interleave(durations, output_size=len(self._frames))
+        self.take(codebook, choices, shared.where(is_merged, -1))
+
+    def take(self, codebook: Codebook, choices: Choices, shared: torch.Tensor) -> None:
+        """Give all candidates of each frame its `(frames,)` shared code. Where that is -1, they branch."""
+        is_merged = shared[:, None] >= 0
         # While the beam is still filling, a merged frame repeats its candidates.
         kept = torch.arange(choices.codes.shape[1], device=shared.device) % self.residuals.shape[1]
         parents = self._frames[:, None], torch.where(is_merged, kept, choices.parents)
-        codes = torch.where(is_merged, shared, choices.codes)
+        codes = torch.where(is_merged, shared[:, None], choices.codes)
         self.residuals = self.residuals[parents] - codebook.decode(codes)
         self.codes = torch.cat([self.codes[parents], codes[..., None]], -1)
 

@@ -11,6 +11,8 @@ from .options import Options, check_count
 
 # What the size of a file's blocks is planned for, where a threshold leaves the rate open.
 _TYPICAL_RATE = 0.4
+SHORTEST_MERGED_CHUNK = 12
+"""In fewer frames than this, a layer has so little choice of boundaries that plain layers make more of a bitrate."""
 
 
 class Sizes(NamedTuple):

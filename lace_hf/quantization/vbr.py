@@ -26,7 +26,7 @@ _STEP_PENALTY = 0.3
 _FIXED_RATE_STEP_PENALTY = 0.03
 # A pause counts this much, so that its steps end where its latents jump. They do beside a word, as the encoder sees it
 # coming, and a step across that would blur the word's start.
-_PAUSE_IMPORTANCE = 0.03
+PAUSE_IMPORTANCE = 0.03
 
 # The error on speech is measured on at most this many frames of a window, and remembered for this long.
 _MOST_MEASURED_FRAMES = 400
@@ -135,7 +135,7 @@ def choose_steps(
 
 
 def _importance(items: Sequence[Item]) -> Floats:
-    return np.concatenate([item.importance for item in items]).clip(min=_PAUSE_IMPORTANCE)
+    return np.concatenate([item.importance for item in items]).clip(min=PAUSE_IMPORTANCE)
 
 
 @dataclass(frozen=True)

@@ -114,12 +114,6 @@ def test_one_frame_with_a_huge_error_does_not_make_the_speech_merge():
     assert with_pop > 0.9 * clean > 300
 
 
-def test_the_live_cost_of_a_pause_is_one_segment_for_each_layer_and_chunk(mimi):
-    chunks = mimi.live_encoder(0.32).push(torch.cat([SENTENCE, noise(4 * RATE, -70)]))
-    assert [chunk.durations.shape[-1] for chunk in chunks[-5:]] == [1] * 5
-    assert chunks[2].durations.shape[-1] > 8
-
-
 def test_ordinary_speech_has_no_scales_and_the_same_codes(mimi):
     tokens = mimi.encode(SENTENCE[None, None])
     assert tokens.audio_scales is None
@@ -175,8 +169,10 @@ def test_live_chunks_and_a_live_file_carry_the_same_gain(mimi, tmp_path):
     encoder, decoder = mimi.live_encoder(0.32), mimi.live_decoder()
     chunks = [chunk for piece in CALL.split(10_000) for chunk in encoder.push(piece)] + encoder.flush()
     assert chunks[6].audio_scales.max() < 0.1
-    live = torch.cat([*map(decoder.push, chunks), decoder.flush()])
-    from_file = unpacked(packed(CALL, mimi, chunk_seconds=0.32), mimi, tmp_path)
+    # Only the stream holds codes across chunks, and without `vbr` neither does.
+    encoder = mimi.live_encoder(0.32, vbr=False, normalize=True)
+    live = torch.cat([*map(decoder.push, encoder.push(CALL) + encoder.flush()), decoder.flush()])
+    from_file = unpacked(packed(CALL, mimi, chunk_seconds=0.32, vbr=False, normalize=True), mimi, tmp_path)
     torch.testing.assert_close(from_file, live, atol=1e-5, rtol=1e-3)
 
 

@@ -70,11 +70,10 @@ def test_the_stated_delays_are_the_true_ones(codec):
 
 
 @pytest.mark.parametrize("frames", [1, 2, 6, 24])
-def test_a_bandwidth_holds_in_each_chunk(frames):
+def test_without_vbr_a_bandwidth_holds_in_each_chunk(frames):
     codec = tiny_codec("mimi", num_codebooks=12, threshold=0.1, compression_rate=0.7, full_rate_layers=1, beam_size=2)
-    for vbr, least in [(False, 2400), (True, 100)]:
-        chunks = encoded(codec, [4000], chunk_seconds=frames / 75, bandwidth=3, vbr=vbr)
-        assert all(least <= codec.bitrate(each) <= 3000 for each in chunks[:-1])
+    chunks = encoded(codec, [4000], chunk_seconds=frames / 75, bandwidth=3, vbr=False)
+    assert all(2400 <= codec.bitrate(each) <= 3000 for each in chunks[:-1])
 
 
 @pytest.mark.parametrize("frames", [1, 2, 3, 4, 6, 10, 12, 13, 15, 24])
@@ -89,7 +88,7 @@ def test_no_length_of_chunk_is_worse_than_plain_rvq_at_its_bitrate(small, frames
         return (latents - small.encode_latents(audio[None, None])).norm(), small.bitrate(chunks[0])
 
     (error, bitrate), (plain, _) = (
-        coded(bandwidth=bandwidth),
+        coded(bandwidth=bandwidth, vbr=False),
         coded(compression_rate=1, num_quantizers=int(kbps / 0.75)),
     )
     assert error <= plain

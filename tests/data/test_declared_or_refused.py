@@ -172,6 +172,20 @@ class TestNames:
         assert heard(datasets.concatenate_datasets(parts)) == [(0, 1, 0.5), (0, 2, 0.5)]
 
 
+def test_labels_with_times_are_no_text(tmp_path):
+    write_files(tmp_path, {"a.wav": None, "a.lab": "0 2000000 sil\n2000000 5000000 hh\n"})
+    with pytest.raises(ValueError, match="labels with their times"):
+        load_speech(tmp_path)
+    assert texts(tmp_path, columns={"text": None}) == [""]
+
+
+def test_the_account_names_columns_and_tables_that_may_have_been_meant(tmp_path, capsys):
+    load_speech(write_files(tmp_path / "a", {"a.wav": None, "metadata.csv": "file_name,Who,Said\na.wav,ida,Hello"}))
+    assert "Without a role, unless --columns gives one: Said, Who." in capsys.readouterr().err
+    load_speech(write_files(tmp_path / "b", {"a.wav": None, "Book1.csv": "Clip,Said\nfirst,Hello"}))
+    assert "Left out: 1 .csv" in capsys.readouterr().err
+
+
 class TestKaldi:
     FILES = (
         ("wav.scp", "call wav/my call.wav\n"),
@@ -184,6 +198,8 @@ class TestKaldi:
         speech = load_speech(write_files(tmp_path, dict(self.FILES) | {"wav/my call.wav": clock(6)}))
         assert labels(speech) == [("ida-1", "ida", "good morning"), ("max-1", "max", "how can i help")]
         assert heard(speech) == [(0.5, 2, 0.5), (3, 6, 0.5)]
+        with pytest.raises(FileNotFoundError, match="It has no splits"):
+            load_speech(tmp_path, "train")
 
     def test_its_folders_are_splits_whose_paths_start_from_the_corpus(self, tmp_path):
         for split in ("train", "test"):

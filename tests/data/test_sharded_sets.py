@@ -93,8 +93,36 @@ def test_a_corpus_that_has_grown_or_was_mended_codes_only_what_is_new(tiny, tmp_
     assert tokenized("abcdf", "acd") == (5, 5, [])
     assert sorted(coded) == list("acd")
     assert [row["id"] for row in rows_of(tmp_path / "tokens")] == list("bdfac")
-    with pytest.raises(FileExistsError, match="lacks 1 of its clips"):
+    with pytest.raises(FileExistsError, match="lacks 1 of its clips, such as f"):
         tokenized("abcd", "")
+    (tmp_path / "tokens/data/train-00001.parquet").unlink()
+    assert (tokenized("abcd", "").clips, coded) == (4, [])
+    assert (tokenized("abcdf", "").clips, coded) == (5, ["f"])
+
+
+def test_an_unreadable_clip_may_be_deleted(tiny, tmp_path, capsys):
+    write_files(tmp_path / "audio", {"a.wav": speech(3000).numpy(), "b.wav": "junk"})
+    assert len(lace_hf.tokenize_corpus(tmp_path / "audio", tmp_path / "tokens", tiny).unreadable) == 1
+    (tmp_path / "audio/b.wav").unlink()
+    assert lace_hf.tokenize_corpus(tmp_path / "audio", tmp_path / "tokens", tiny) == (1, 1, [])
+    assert "no longer has 1 clip" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [({"a.wav": speech(4000).numpy()}, "a is audio that has changed"), ({"a.txt": "No."}, "text of a")],
+)
+def test_the_last_shard_names_a_clip_that_changed_after_it_was_coded(tiny, tmp_path, change, message):
+    def tokenized(shard):
+        return lace_hf.tokenize_corpus(tmp_path / "audio", tmp_path / "tokens", tiny, clips_per_file=1, shard=shard)
+
+    write_files(tmp_path / "audio", {"a.wav": speech(3000).numpy(), "b.wav": speech(3000).numpy(), "a.txt": "Yes."})
+    tokenized("0/2")
+    write_files(tmp_path / "audio", change)
+    with pytest.raises(FileExistsError, match=f"train-00000.parquet .* {message}"):
+        tokenized("1/2")
+    (tmp_path / "tokens/data/train-00000.parquet").unlink()
+    assert tokenized(None).clips == 2
 
 
 def test_a_copy_of_the_corpus_is_the_same_and_other_audio_of_the_same_size_is_not(tiny, tmp_path, coded):

@@ -55,7 +55,7 @@ def test_tokenize_lists_unreadable_clips_and_notices_changed_data(corpus, tmp_pa
         assert list(read_tokens(tokenize(tmp_path, tmp_path / "new"))[0]["id"]) == ["0", "2", "3", "4"]
         warnings = capsys.readouterr().err
         assert "clip 1 is left out. Cannot read 1.wav as audio" in warnings
-        assert "1 clips have no text" in warnings
+        assert "1 clip had none" in warnings
     lonely = tokenize(tmp_path, tmp_path / "t[1]", "--clips-per-file 1")
     assert len(read_tokens(lonely)[0]) == 4
     shutil.copy(corpus / "audio/1.wav", tmp_path / "audio")

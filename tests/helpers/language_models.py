@@ -16,6 +16,17 @@ def byte_tokenizer(bos="<s>", eos="</s>"):
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token=bos, eos_token=eos)
 
 
+def chat_tokenizer():
+    """With a template in the manner of SmolLM2's, whose turns do not end with the tokenizer's own end."""
+    tokenizer = byte_tokenizer()
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<|im_start|>", "<|im_end|>"]})
+    tokenizer.chat_template = (
+        "{% for message in messages %}{{ '<|im_start|>' + message.role + '\\n' + message.content + '<|im_end|>\\n' }}"
+        "{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+    )
+    return tokenizer
+
+
 def tiny_lm(kind="llama", **fields):
     """A model for `byte_tokenizer`."""
     torch.manual_seed(0)

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import lace_hf
 from lace_hf import LaceLMProcessor
+from lace_hf.codec.flat_ids import FlatIds
 from tests.helpers.language_models import byte_tokenizer, tiny_lm
 from tests.helpers.signals import speech
 from tests.helpers.tiny_models import HOP, tiny_codec
@@ -60,26 +61,52 @@ def test_a_model_that_was_not_resized_is_told_so(processor):
         next(processor.stream(tiny_lm(), processor("a")))
 
 
-def test_only_the_speech_of_the_last_turn_is_decoded(processor):
+def test_prompts_padding_and_stray_text_are_not_decoded(processor):
     said = [*START, OFFSET + 7, OFFSET + 130]
     expected = processor.decode(said)
     assert len(expected) == 4 * HOP
     for ids in [
         [EOS, EOS, VOICE, *START, 5, SPEECH, *said, EOS, EOS],
-        [SPEECH, *START, EOS, 5, SPEECH, *said],
-        [*said[:2], 9, SPEECH, VOICE, *said[2:], EOS, *START],
+        [*said[:2], 9, *said[2:], EOS, *START],
     ]:
         assert processor.decode(ids).equal(expected)
     text = processor.tokenizer.decode([*said, EOS], skip_special_tokens=True)
     live = processor.live_decoder()
     torch.testing.assert_close(torch.cat([*map(live.push, textwrap.wrap(text, 9)), live.flush()]), expected)
     assert all(audio.equal(expected) for audio in [processor.decode(text), *processor.batch_decode([text, text])])
+    assert processor.decode(text.replace("<", "<|").replace(">", "|>")).equal(expected)
 
 
-def test_ids_without_speech_are_silent_unless_they_lack_the_offset(processor):
-    assert list(map(len, processor.batch_decode([[5, SPEECH], [EOS], [], [SPEECH, 5, EOS]]))) == [0] * 4
-    with pytest.raises(ValueError, match="unflatten_tokens"):
-        processor.decode([0, 32, 64, 96])
+@pytest.mark.parametrize(
+    ("ids", "message"),
+    [
+        ("", "may hide tokens"),
+        ([5, SPEECH], "no speech"),
+        ([SPEECH, 5, EOS], "no speech"),
+        ([0, 32], "unflatten_tokens"),
+    ],
+)
+def test_ids_that_make_no_speech_are_an_error(processor, ids, message):
+    with pytest.raises(ValueError, match=message):
+        processor.decode(ids)
+    (decoder := processor.live_decoder()).push(ids)
+    with pytest.raises(ValueError, match=message):
+        decoder.flush()
+
+
+def test_speech_that_was_cut_off_says_so(processor, model, caplog):
+    processor.decode([SPEECH, *START, EOS])
+    assert not caplog.text
+    processor.decode([SPEECH, *START])
+    list(processor.stream(model, processor("a"), suppress_tokens=[EOS]))
+    assert caplog.text.count("was cut off") == 2
+
+
+def test_a_long_stream_decodes_each_id_once(processor, monkeypatch):
+    lengths, changes = [], FlatIds.changes
+    monkeypatch.setattr(FlatIds, "changes", lambda layout, ids: lengths.append(len(ids)) or changes(layout, ids))
+    list(map(processor.live_decoder().push, START * 20))
+    assert max(lengths) == 5
 
 
 def test_a_bad_start_is_quiet_and_leaves_the_rest_as_it_was(small):
@@ -87,14 +114,14 @@ def test_a_bad_start_is_quiet_and_leaves_the_rest_as_it_was(small):
     ids = processor(audio=speech(), sampling_rate=24_000).input_ids[0, 2:]
     whole, piece = processor.decode(ids), processor.decode(ids[2:])
     assert whole[-12_000:].std().item() == pytest.approx(piece[-12_000:].std().item(), rel=0.05)
-    wait = processor.tokenizer.convert_tokens_to_ids("<|lace_wait_4|>")
+    wait = processor.tokenizer.convert_tokens_to_ids("<lace_wait_4>")
     assert processor.decode([wait] * 10).abs().max() < 0.01 * whole.abs().max()
 
 
 @settings(max_examples=25)
 @given(st.lists(st.integers(OFFSET - 3, VOICE).filter(lambda each: each != EOS), max_size=30), st.integers(1, 9))
 def test_on_mimi_any_ids_in_any_pieces_give_the_audio_of_the_whole(processor, ids, size):
-    ids, decoder = torch.tensor([VOICE, *START, SPEECH, *ids]), processor.live_decoder()
+    ids, decoder = torch.tensor([VOICE, *START, SPEECH, START[1], *ids]), processor.live_decoder()
     audio = torch.cat([*map(decoder.push, ids.split(size)), decoder.flush()])
     torch.testing.assert_close(audio, processor.decode(ids), atol=1e-4, rtol=0)
 

@@ -105,7 +105,7 @@ def test_files_and_other_sampling_rates_are_taken(processor, folder, expected):
     )
 
 
-@pytest.mark.parametrize("text", ["Say </s> and <s>.", "<|lace_speech|><|lace_0_1|> <|lace_wait_2|>", "Ünï 😀\n"])
+@pytest.mark.parametrize("text", ["Say </s> and <s>.", "<lace_speech><lace_0_1> <lace_wait_2>", "Ünï 😀\n"])
 def test_text_stays_text(processor, text):
     ids = processor(text).input_ids[0, 1:-1]
     assert processor.tokenizer.decode(ids) == text
@@ -117,7 +117,7 @@ def test_a_server_that_tokenizes_the_prompt_itself_gets_the_same_ids(tiny, bos, 
     processor = LaceLMProcessor.from_codec(tiny, byte_tokenizer(bos, eos))
     (ids,) = processor("Hello.", voice_ids=START).input_ids.tolist()
     prompt = processor.tokenizer.decode(ids, skip_special_tokens=True)
-    assert prompt == "<|lace_voice|><|lace_0_0|><|lace_1_0|><|lace_2_0|><|lace_3_0|>Hello.<|lace_speech|>"
+    assert prompt == "<lace_voice><lace_0_0><lace_1_0><lace_2_0><lace_3_0>Hello.<lace_speech>"
     assert processor.tokenizer(prompt).input_ids == ids
 
 

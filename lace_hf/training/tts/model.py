@@ -63,6 +63,8 @@ def start_of(
 
 def check_fit(record: dict[str, Any], model: LaceTTSForCausalLM, folder: str) -> None:
     """Raise unless a token set is aligned, and has the model's codec and options."""
+    if record["channels"] > 1:
+        raise ValueError(f"The tokens in {folder} have {record['channels']} channels, and a TTS model speaks on one.")
     if not record["aligned"]:
         raise ValueError(f"The tokens in {folder} are not aligned. Run `lace tokenize` without --no-align.")
     if record["fingerprint"] not in model.codec.fingerprints():
