@@ -1,6 +1,7 @@
 """Streaming: the time for each chunk, or with a folder of speech, quality against the length of a chunk."""
 
 import argparse
+import functools
 import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -18,9 +19,10 @@ from lace_hf.evaluation.report import results_table
 from lace_hf.evaluation.runner import Evaluator
 from lace_hf.evaluation.systems import Codec, SystemOutput
 from lace_hf.utils import markdown_table
+from tests.helpers.streaming import round_trip
 
 from .backbones import speech
-from .timing import hardware, now
+from .timing import hardware, now, race
 
 _WARM_UP_CHUNKS = 3
 
@@ -33,7 +35,7 @@ class LiveCodec:
     """A system for the evaluator."""
 
     system: Codec
-    chunk_seconds: float
+    chunk_seconds: float | None
 
     @property
     def sampling_rate(self) -> int:
@@ -44,22 +46,37 @@ class LiveCodec:
 
     def __call__(self, clip: Clip) -> SystemOutput:
         codec = self.system.codec
-        encoder = codec.live_encoder(self.chunk_seconds)
-        chunks = encoder.push(torch.from_numpy(clip.audio)) + encoder.flush()
-        decoder = codec.live_decoder()
-        audio = torch.cat([*map(decoder.push, chunks), decoder.flush()]).cpu().numpy()
-        frames = [int(each.durations[0, 0].sum()) for each in chunks]
-        total = float(np.dot(list(map(codec.bitrate, chunks)), frames))
-        return SystemOutput([("", audio)], {"bitrate": Ratio(total, sum(frames))})
+        audio = torch.from_numpy(clip.audio)
+        tokens = codec.encode(audio[None, None], chunk_seconds=self.chunk_seconds, **self.system.options)
+        (ids,) = lace_hf.flatten_tokens(tokens, codec.config.codebook_size)
+        decoded = codec.decode(**tokens).audio_values[0, 0]
+        if self.chunk_seconds and codec.live_decoder().delay_seconds:  # Otherwise that is the streamed audio too.
+            _, decoded = round_trip(codec, audio, self.chunk_seconds, **self.system.options)
+        return SystemOutput([("", np.asarray(decoded))], {"segments": Ratio(len(ids), len(audio) / self.sampling_rate)})
 
 
 def quality(codec: lace_hf.LaceCodecModel, corpus: Corpus, folder: Path, lengths: list[float]) -> str:
-    evaluator = Evaluator(corpus, ["mos", "pesq", "stoi"], MetricModels())
-    offline = Codec(codec, {})
-    systems = {"offline": offline} | {f"chunks of {each:g} s": LiveCodec(offline, each) for each in lengths}
+    evaluator = Evaluator(corpus, ["wer", "mos", "pesq"], MetricModels(asr_model="facebook/wav2vec2-base-960h"))
+    systems = {"plain": LiveCodec(Codec(codec, {"num_quantizers": 8, "compression_rate": 1}), None)}
+    systems["the whole clip"] = LiveCodec(Codec(codec, {}), None)
+    systems |= {f"chunks of {each:g} s": LiveCodec(Codec(codec, {}), each) for each in lengths}
     folder.mkdir(parents=True, exist_ok=True)
     rows = {label: evaluator.run(system, folder / f"{label}.json", label=label) for label, system in systems.items()}
-    return results_table(rows, without=["rtf", "frame_rate", "steps", "segments"])
+    return results_table(rows, without=[]).replace("segments/s, all layers", "flat ids/s")
+
+
+def corpus_speed(codec: lace_hf.LaceCodecModel, lengths: list[float]) -> str:
+    """Sixteen clips of 4 s, as `lace tokenize` codes them with and without `--batch-size 16`."""
+    clips = speech(64).view(16, 1, -1)
+    rows = []
+    for seconds in [None, *lengths]:
+        encode = functools.partial(codec.encode, clips, chunk_seconds=seconds)
+        times = race({"alone": encode, "together": functools.partial(encode, batched=True)}, 1, warm_up=seconds is None)
+        is_same = (lace_hf.expand_codes(encode()) == lace_hf.expand_codes(encode(batched=True))).flatten(1).all(1)
+        rows.append(
+            [str(seconds or "whole"), *(f"{64 / each:.1f}" for each in times.values()), f"{is_same.sum()} of 16"]
+        )
+    return markdown_table(["chunk (s)", "times real time, alone", "together", "clips with the same codes"], rows)
 
 
 def our_steps(codec: lace_hf.LaceCodecModel, chunk_seconds: float, **options: Any) -> Steps:
@@ -121,12 +138,16 @@ def main() -> None:
     parser.add_argument("--chunk-seconds", type=float, nargs="+", default=[0.08, 0.32], help="whole frames")
     parser.add_argument("--chunks", type=int, default=140, help="how many to time")
     parser.add_argument("--quality", nargs=2, metavar=("DATA", "FOLDER"), help="speech, and a folder for the numbers")
+    parser.add_argument("--corpus", action="store_true", help="time whole clips that are coded in chunks")
+    parser.add_argument("--split", help="a subfolder of the speech")
     parser.add_argument("--limit", type=int, help="take this many clips, spread evenly")
     arguments = parser.parse_args()
     model = lace_hf.load_codec(arguments.model)
     if arguments.quality:
-        clips = Corpus(arguments.quality[0], limit=arguments.limit)
+        clips = Corpus(arguments.quality[0], arguments.split, limit=arguments.limit)
         print(quality(model, clips, Path(arguments.quality[1]), arguments.chunk_seconds))
+    elif arguments.corpus:
+        print(corpus_speed(model, arguments.chunk_seconds))
     else:
         print(speed(model, arguments.chunk_seconds, arguments.chunks))
 
