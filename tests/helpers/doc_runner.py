@@ -30,7 +30,7 @@ from lace_hf.evaluation.listening.scores import checksum
 from lace_hf.training.catalog import kind_of
 from tests.helpers import ROOT
 from tests.helpers.corpora import TEXTS, write_parquet
-from tests.helpers.language_models import byte_tokenizer, tiny_lm
+from tests.helpers.language_models import chat_tokenizer, tiny_lm
 from tests.helpers.launching import fresh_accelerator
 from tests.helpers.manual import blocks, command_lines, run_module, without_launcher
 from tests.helpers.published import espnet_state, pack_espnet, transformers_mimi
@@ -58,7 +58,7 @@ def fill_hub(hub, folder):
     hub.add("kyutai/mimi", folder / "mimi")
     hub.add("espnet/libritts_dac_24k", pack_espnet(folder / "dac", "dac", espnet_state("dac")))
     hub.add("mythicinfinity/libritts", write_parquet(folder / "libritts"))
-    for part in (byte_tokenizer(), tiny_lm(max_position_embeddings=256)):
+    for part in (chat_tokenizer(), tiny_lm(max_position_embeddings=256)):
         part.save_pretrained(folder / "language-model")
     hub.add("HuggingFaceTB/SmolLM2-135M-Instruct", folder / "language-model")
     _write_recognizer(folder / "recognizer")
@@ -112,6 +112,10 @@ def _write_own_files():
             soundfile.write(folder / f"{index}.wav", speech(30_000, 6000 + 30_000 * index), 24_000)
         lines = [f'{index}.wav,"{text}"' for index, text in enumerate(TEXTS[:3])]
         (folder / "metadata.csv").write_text("\n".join(["file_name,text", *lines]))
+    Path("dialogue").mkdir()
+    soundfile.write("dialogue/call.wav", torch.stack([speech(), speech(start=30_000)], 1), 24_000)
+    turns = "call.wav,0,0,0.5,caller,hello\ncall.wav,1,0.5,1,agent,good morning"
+    Path("dialogue/metadata.csv").write_text(f"file_name,channel,start,end,speaker_id,text\n{turns}")
     Path("chapter.md").write_text("# One\n\nIt began.\n")
     Path("sentences.txt").write_text("\n".join(f"We saw {number} of them." for number in range(6)))
 
