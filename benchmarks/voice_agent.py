@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from http.client import HTTPConnection
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -114,8 +114,8 @@ def measure(processor: lace_hf.LaceLMProcessor, pairs: list[Pair], model: Path) 
     said = [processor.tokenizer(answer.text, add_special_tokens=False)["input_ids"] for answer in answers]
     taught = [np.array(processor.encode_rows({"messages": pair})["labels"]) for pair in pairs]
     num_exact = sum(ids == labels[labels >= 0][:-1].tolist() for ids, labels in zip(said, taught, strict=True))
-    first = median(np.mean([answer.first_sound for answer in own]) for own in rounds)
-    last = median(np.mean([answer.last_sound for answer in own]) for own in rounds)
+    first = median(mean(answer.first_sound for answer in own) for own in rounds)
+    last = median(mean(answer.last_sound for answer in own) for own in rounds)
     counts = [sum(answer.prompt_ids for answer in answers), sum(map(len, said))]
     return [*map(str, counts), f"{num_exact} of {len(pairs)}", f"{first:.2f}", f"{last:.1f}"]
 

@@ -423,7 +423,7 @@ def _joined(clips: Iterable[Iterable[Encoded]], options: Options) -> LaceTokens:
         gains = []
         length = 0
         for window in windows:
-            pieces.append(frame_starts(*split_items(window.layers), window.is_held))
+            pieces.append(frame_starts(split_items(window.layers)[0], window.is_held))
             gains += [] if window.scales is None else [window.scales]
             length += window.num_samples
         items.append(from_frame_starts(torch.cat(pieces, -1)))

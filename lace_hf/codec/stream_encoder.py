@@ -143,11 +143,12 @@ class StreamEncoder:
         self, parts: Mapping[Key, "_Part"], latents: Mapping[Key, torch.Tensor], options: Options
     ) -> dict[Key, _Tokens]:
         pasts = {key: self.streams[key].held_codes(options) for key in parts}
-        chunks = [pasts[key].next_chunk(part.importance, part.has_new_gain) for key, part in parts.items()]
+        importance = {key: np.asarray(part.importance) for key, part in parts.items()}
+        chunks = [pasts[key].next_chunk(importance[key], part.has_new_gain) for key, part in parts.items()]
         coded = encode_chunks(self.windowing.backbone.quantizer, torch.cat(list(latents.values())), chunks, options)
         tokens: dict[Key, _Tokens] = {}
-        for (key, part), own in zip(parts.items(), coded, strict=True):
-            pasts[key].update(own, part.importance)
+        for key, own in zip(parts, coded, strict=True):
+            pasts[key].update(own, importance[key])
             tokens[key] = own.layers(), torch.from_numpy(~own.is_start[:, 0])
         return tokens
 

@@ -132,6 +132,7 @@ def check_unchanged(path: Path, clips: Sequence[Row]) -> int:
     notes = pq.read_schema(path).metadata
     texts = _coded_in(path)
     coded = [clip for clip in clips if clip["id"] in texts]
+    change: str | None
     if gone := texts.keys() - {clip["id"] for clip in coded}:
         change = f"the corpus lacks {len(gone):,} of its clips, such as {min(gone)}"
     else:

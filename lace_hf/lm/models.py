@@ -79,7 +79,7 @@ def start_frozen_rows(model: PreTrainedModel, vocabulary: Vocabulary, text_size:
     inner += model.get_output_embeddings().modules()
     others = [each for each in model.modules() if isinstance(each, nn.Embedding) and each not in inner]
     tables = [each.weight for each in others if len(each.weight) == vocab_size(model)]
-    tables += [each.bias for each in inner if getattr(each, "bias", None) is not None]
+    tables += [each.bias for each in inner if isinstance(each, nn.Linear) and each.bias is not None]
     for table in tables:
         table[vocabulary.added] = table[:text_size].mean(0)
 

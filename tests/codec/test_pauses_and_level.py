@@ -176,6 +176,12 @@ def test_live_chunks_and_a_live_file_carry_the_same_gain(mimi, tmp_path):
     torch.testing.assert_close(from_file, live, atol=1e-5, rtol=1e-3)
 
 
+@pytest.mark.parametrize("chunk_seconds", [0.08, 0.32])
+def test_a_live_file_keeps_to_the_cap_though_it_stores_every_code(mimi, chunk_seconds):
+    described = lace_hf.describe_file(io.BytesIO(packed(speech(4 * RATE), mimi, chunk_seconds=chunk_seconds)))
+    assert 1000 < described["bitrate"] <= 1200
+
+
 def test_a_pause_is_small_in_a_file_by_default(mini):
     audio = torch.cat([SENTENCE, noise(20 * RATE, -60)])
     assert len(packed(audio, mini)) < len(packed(audio, mini, vbr=False)) / 3
