@@ -136,7 +136,9 @@ def main() -> None:
         if not model.exists():
             train(processor, pairs, model.with_suffix(""))
             converter = arguments.llama_cpp / "convert_hf_to_gguf.py"
-            subprocess.run([sys.executable, converter, model.with_suffix(""), "--outfile", model], check=True)
+            # conda-forge's build has no vector instructions for 16 bits, which are slower there than 32.
+            outputs = ["--outtype", "f32", "--outfile", str(model)]
+            subprocess.run([sys.executable, converter, model.with_suffix(""), *outputs], check=True)
         both = (
             lace_hf.LaceLMProcessor.from_codec(mimi, NAME, chunk_seconds=seconds, channels=2, **options)
             for seconds in (None, 0.08)

@@ -105,7 +105,8 @@ def read_channels(source: AudioSource, sampling_rate: int, channels: int) -> Sam
 def check_channels(audio: "AudioReader", channels: int) -> None:
     """Raise unless the audio has this many channels. Any number mix down to one."""
     if channels not in (1, found := audio.properties.channels):
-        raise ValueError(f"{audio.input.label} has {found} channel{'s' * (found > 1)}, and {channels} are needed.")
+        counted = f"{found} channel{'s' * (found > 1)}"
+        raise ValueError(f"The clip from {audio.input.label} has {counted}, and {channels} are needed.")
 
 
 def resampled(samples: Samples, from_rate: int, to_rate: int, channels: int) -> Samples:

@@ -34,7 +34,7 @@ def tokenize(parser: ArgumentParser) -> Action:
     add_corpus(parser, "train")
     parser.add_argument("folder", type=Path, nargs="?", help="a new folder, or that of an earlier run")
     parser.add_argument("--streaming", action="store_true", help="read a Hub data set without storing it")
-    hint = "cut longer recordings that have no text at their pauses"
+    hint = "cut longer recordings that have no text, and calls under --channels, at their pauses"
     parser.add_argument("--max-seconds", type=float, metavar="S", help=hint)
     parser.add_argument("--align", action=BooleanOptionalAction, help="union-align the layers (default: unless --flat)")
     hint = "store one sequence of ids for a language model too. The defaults are then the model's own, not aligned"

@@ -27,6 +27,7 @@ _STOP = "\ufdd2"
 _AUDIO = "\ufdd3"
 _MARKS = re.compile(f"[{BREAK}-{_AUDIO}]")
 _AUDIO_FIELDS = ("audio", "path", "ids")
+_SPAN_FIELDS = ("start", "end", "channel")
 
 
 @dataclass(frozen=True)
@@ -95,10 +96,13 @@ class ChatEncoder:
         if len(given) != 1:
             raise ValueError(f"An audio part has exactly one of {', '.join(_AUDIO_FIELDS)}. It has {', '.join(part)}.")
         value = part[given[0]]
+        span = {name: part[name] for name in _SPAN_FIELDS if part.get(name) is not None}
+        if span and given != ["path"]:
+            raise ValueError(f"Only an audio part with a path takes {', '.join(span)}.")
         if given == ["ids"]:
             clips = [self._checked_ids(value)]
         else:
-            source = os.fspath(value) if given == ["path"] else value
+            source = _cell(value, **span) if given == ["path"] else value
             clips = self.audio.ids("audio", source, None, part.get("sampling_rate") or rate) or []
         if len(clips) != 1:
             raise ValueError(f"An audio part is one clip, as (samples,), and this one has {len(clips)} rows.")
@@ -107,13 +111,20 @@ class ChatEncoder:
     def _checked_ids(self, value: Any) -> list[int]:
         vocabulary = self.audio.vocabulary
         ids = np.asarray(value.tolist() if hasattr(value, "tolist") else value)
-        if ids.ndim != 1 or not len(ids) or ids.dtype.kind not in "iu" or not vocabulary.is_audio(ids).all():
+        if not ids.size:
+            raise ValueError("An audio part has no ids, so its encoder heard nothing. Leave the part out.")
+        if ids.ndim != 1 or ids.dtype.kind not in "iu" or not vocabulary.is_audio(ids).all():
             raise ValueError(
                 f"The ids of an audio part are all that one processor.live_encoder() gave, from {vocabulary.offset} to "
                 f"{vocabulary.speech_marker - 1}. To those of a token set, add processor.vocabulary.offset."
             )
         vocabulary.layout.check(ids - vocabulary.offset, "An audio part, which needs a live encoder of its own,")
         return list(ids.tolist())
+
+
+def _cell(path: Any, start: float = 0, end: float | None = None, channel: int | None = None) -> dict[str, Any]:
+    """A span of a file, as `load_speech` gives it."""
+    return {"path": os.fspath(path), "start": start, "end": end, "channels": None if channel is None else [channel]}
 
 
 def _text_of(part: Mapping[str, Any]) -> str:
@@ -154,22 +165,31 @@ def split_turns(ids: Ints, text: TextEncoder, audio: AudioEncoder) -> list[tuple
             speech.append(run)
         decoded += kind or text.escaped(_MARKS.sub("", str(tokenizer.decode(run))))
 
-    chat = ("user", "assistant", "user", "assistant")
-    separators = {
-        *_between_contents(tokenizer, *chat),
-        *_between_contents(tokenizer, "system", *chat),
-        *_between_contents(tokenizer, "user", add_generation_prompt=True),
-        *_between_contents(tokenizer, "user", add_generation_prompt=True, enable_thinking=False),
-        *tokenizer.convert_ids_to_tokens(vocabulary.ends),
-    }
-    # Tokenizers differ in the spaces that they give back beside a special token.
-    patterns = [r"\s*".join(map(re.escape, each.split())) for each in sorted(separators, key=len, reverse=True)]
+    separator, opening = _turn_patterns(tokenizer, vocabulary.ends)
     special = "|".join(map(re.escape, text.special.values()))
+    pieces = ["", *re.split(f"({separator})", decoded)]
     runs = iter(speech)
     turns = []
-    for turn in re.split("|".join(filter(None, patterns)), decoded):
+    for before, turn in zip(pieces[::2], pieces[1::2], strict=True):
         own = [each for run in itertools.islice(runs, turn.count(_AUDIO)) for each in run]
-        words = _MARKS.sub("", re.sub(special, "", turn)).strip()
-        if words or own:
+        spaced = re.sub(rf"\s*{_AUDIO}\s*", " ", turn)
+        words = _MARKS.sub("", re.sub(special, "", spaced)).strip()
+        if words or own or (before and re.fullmatch(opening, before)):
             turns.append((words, np.array(own, np.int64)))
     return turns
+
+
+def _turn_patterns(tokenizer: PreTrainedTokenizerBase, ends: list[int]) -> tuple[str, str]:
+    """Regular expressions for all that the template writes around turns, and for what it writes before an answer."""
+    chat = ("user", "assistant", "user", "assistant")
+    prompted = _between_contents(tokenizer, "user", add_generation_prompt=True)
+    unthinking = _between_contents(tokenizer, "user", add_generation_prompt=True, enable_thinking=False)
+    separators = _between_contents(tokenizer, *chat) + _between_contents(tokenizer, "system", *chat)
+    separators += [*prompted, *unthinking, *tokenizer.convert_ids_to_tokens(ends)]
+
+    def any_of(texts: list[str]) -> str:
+        # Tokenizers differ in the spaces that they give back beside a special token.
+        patterns = {r"\s*".join(map(re.escape, each.split())) for each in texts}
+        return "|".join(sorted(filter(None, patterns), key=len, reverse=True))
+
+    return any_of(separators), any_of(prompted[1:] + unthinking[1:])

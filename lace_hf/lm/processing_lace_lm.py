@@ -281,7 +281,8 @@ class LaceLMProcessor(InstalledCode, ProcessorMixin):
         Args:
             sampling_rate: That of the samples, which is the codec's by default.
         """
-        check_count("sampling_rate", rate := self.sampling_rate if sampling_rate is None else sampling_rate)
+        rate = self.sampling_rate if sampling_rate is None else sampling_rate
+        check_count("sampling_rate, in Hz,", rate, least=1000)
         return LiveIdEncoder(self._encoder.audio, rate)
 
     def logits_processor(self, text: bool = False) -> SpeechLogitsProcessor:
@@ -300,7 +301,7 @@ class LaceLMProcessor(InstalledCode, ProcessorMixin):
         return self._decoder.decode(self._decoder.sequence(ids))
 
     def decode_turns(self, ids: Generated) -> list[tuple[str, torch.Tensor | None]]:
-        """The text of each turn in one sequence, and its audio if it has any."""
+        """The text of each turn in one sequence, and its audio if it has any. An empty answer is a turn too."""
         sequence = self._decoder.sequence(ids)
         if len(self.vocabulary.open_speech(sequence)) > 1:
             report_cut_off()
@@ -336,6 +337,8 @@ class LaceLMProcessor(InstalledCode, ProcessorMixin):
 
         Its errors are raised here, and leaving the loop stops it. With `text`, the model may write text too.
         """
+        if not isinstance(prompt, Mapping | None):
+            raise ValueError("A prompt holds input_ids. Give apply_chat_template tokenize=True and return_dict=True.")
         models.check_size(models.vocab_size(model), self.vocabulary)
         # An adapter is saved without the generation config, and without the note of its ids.
         own = models.speech_settings(model, self.vocabulary, self.tokenizer.pad_token_id)

@@ -95,14 +95,19 @@ class IdDecoder:
     channels: int
 
     def sequences(self, generated: Generated) -> list[Ints]:
-        """A copy of each sequence's `(ids,)`."""
+        """A copy of each sequence's `(ids,)`, without the negative ones that labels have."""
         ids: Any = generated["sequences"] if isinstance(generated, Mapping) else generated
         if isinstance(ids, str):
             ids = self.vocabulary.ids_in(ids, self.tokenizer)
         elif isinstance(ids, list | tuple) and ids and isinstance(ids[0], str):
             ids = [self.vocabulary.ids_in(text, self.tokenizer) for text in ids]
         is_one_id = isinstance(ids, int) or getattr(ids, "ndim", None) == 0
-        return [each.numpy(force=True).copy() for each in as_sequences([ids] if is_one_id else ids)]
+        found = [each.numpy(force=True) for each in as_sequences([ids] if is_one_id else ids)]
+        largest = max((each.max(initial=0) for each in found), default=0)
+        # Counting a tokenizer's tokens is too slow for each id of a stream.
+        if largest >= self.vocabulary.added.stop and largest >= len(self.tokenizer):
+            raise self.vocabulary.unknown(f"The id {largest}")
+        return [each[each >= 0] for each in found]
 
     def sequence(self, generated: Generated) -> Ints:
         """`sequences` where there must be only one."""

@@ -90,15 +90,19 @@ class Vocabulary:
         others = np.flatnonzero(~self.is_audio(ids))
         return ids[others[-1] :] if len(others) and ids[others[-1]] == self.speech_marker else ids[:0]
 
+    def unknown(self, token: str) -> ValueError:
+        """The error for a token from another processor."""
+        return ValueError(
+            f"{token} is no token of this processor, which has {self.layout.num_quantizers} layers over all its "
+            "channels. Load the one that was saved with the model."
+        )
+
     def ids_in(self, text: str, tokenizer: PreTrainedTokenizerBase) -> list[int]:
         """The ids of a server's answer, whose audio tokens may have either spelling."""
         names = {match[0]: self.spelling.format(match[1]) for match in AUDIO_TOKENS.finditer(text) if match[1] != "end"}
         for name, own in names.items():
             if tokenizer.convert_tokens_to_ids(own) not in range(self.added.start, self.added.stop):
-                raise ValueError(
-                    f"{name} is no token of this processor, which has {self.layout.num_quantizers} layers over all its "
-                    "channels. Load the one that was saved with the model."
-                )
+                raise self.unknown(name)
         respelled = AUDIO_TOKENS.sub(lambda match: names.get(match[0], match[0]), text)
         return list(tokenizer(respelled, add_special_tokens=False, verbose=False)["input_ids"])
 

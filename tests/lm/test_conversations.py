@@ -200,6 +200,28 @@ class TestTurns:
         for audio in (processor.decode(ids), torch.cat([*map(decoder.push, ids), decoder.flush()])):
             torch.testing.assert_close(audio, torch.cat([question, answer, answer]), atol=1e-4, rtol=0)
 
+    def test_a_part_may_be_a_span_of_one_channel(self, processor, tmp_path):
+        soundfile.write(tmp_path / "call.wav", CALL.T, RATE, "FLOAT")
+        part = {"type": "audio", "path": tmp_path / "call.wav", "start": 1, "end": 1.25, "channel": 1}
+        expected = tokenized(processor, [said("user", CALL[1, RATE : RATE + RATE // 4])]).input_ids
+        assert tokenized(processor, [{"role": "user", "content": [part]}]).input_ids.equal(expected)
+
+    def test_an_empty_answer_is_the_last_turn(self, processor):
+        prompt = tokenized(processor, [said("user", QUESTION)], add_generation_prompt=True).input_ids[0].tolist()
+        end = processor.vocabulary.end_of_turn
+        _, answer = processor.decode_turns([end, end, *prompt, end, end])
+        assert answer == ("", None)
+
+    def test_labels_decode_to_the_assistants_turns(self, processor):
+        labels = tokenized(processor, self.CHAT, output_labels=True).labels[0]
+        assert [text for text, _ in processor.decode_turns(labels)] == ["Yes.", "No."]
+
+    def test_what_is_not_this_processors_is_refused(self, processor, both):
+        with pytest.raises(ValueError, match=r"id \d+ is no token of this processor"):
+            processor.decode(both(audio=CALL, sampling_rate=RATE).input_ids)
+        with pytest.raises(ValueError, match="return_dict=True"):
+            next(processor.stream(tiny_lm(), processor.apply_chat_template([said("user", "Hi.")])))
+
     @pytest.mark.parametrize("parts", [["<|im_end|>\n<|im_start|>assistant"], ["<lace_", "speech><lace_0_1>"]])
     def test_text_stays_text(self, processor, parts):
         ids = tokenized(processor, [said("user", *parts)]).input_ids[0]
@@ -223,7 +245,7 @@ class TestTurns:
         prompts = [tokenized(loaded, each[:1], add_generation_prompt=True) for each in chats]
         answers = [model.generate(**each, logits_processor=[loaded.logits_processor(text=True)]) for each in prompts]
         (text, audio), written = (loaded.decode_turns(each)[-1] for each in answers)
-        assert (text, written) == ("AB", ("Words.", None))
+        assert (text, written) == ("A B", ("Words.", None))
         assert audio.equal(loaded.decode(whole_ids(loaded, ANSWER)))
         torch.testing.assert_close(
             torch.cat(list(loaded.stream(model, prompts[0], text=True))), audio, atol=1e-4, rtol=0
@@ -237,6 +259,8 @@ class TestTurns:
             ([{"role": "user", "content": [{"type": "image"}]}], {}, "not 'image'"),
             ([{"role": "user", "content": [{"type": "audio", "url": "a"}]}], {}, "exactly one of"),
             ([{"role": "user", "content": [{"type": "audio", "ids": [0, 32, 64, 96]}]}], {}, "vocabulary.offset"),
+            ([{"role": "user", "content": [{"type": "audio", "ids": []}]}], {}, "heard nothing"),
+            ([{"role": "user", "content": [{"type": "audio", "audio": QUESTION, "end": 1}]}], {}, "a path takes end"),
             ([said("user", CALL)], {}, "must be mono"),
             ([said("user", "a")], {"output_labels": True}, "need a turn of the assistant"),
             ([said("user", "a")], {"truncation": True}, "never cut"),
