@@ -1,9 +1,16 @@
 """A clip through a streaming encoder and decoder."""
 
+from typing import Any
+
+import numpy as np
 import torch
 
+from lace_hf import LaceCodecModel, LaceTokens
 
-def round_trip(codec, clip, chunk_seconds, **options):
+
+def round_trip(
+    codec: LaceCodecModel, clip: torch.Tensor, chunk_seconds: float, **options: Any
+) -> tuple[list[LaceTokens], np.ndarray]:
     """Each chunk's tokens, and the audio that they decode to."""
     encoder, decoder = codec.live_encoder(chunk_seconds, **options), codec.live_decoder()
     chunks = encoder.push(clip) + encoder.flush()

@@ -37,7 +37,8 @@ def test_tokenize_gives_the_rows_of_one_unbroken_process(corpus, tmp_path):
     with launched(*command, processes=2) as (first, second):
         second.run_until((tmp_path / "two/data/train-00001.parquet").exists)
         second.kill()
-        first.finish()
+        # Its launcher would then wait five minutes for the other one.
+        first.run_until(lambda: "clips in this shard" in first.printed())
     done = {path: path.stat().st_mtime_ns for path in tmp_path.glob("two/data/train*")}
     assert 19 < len(done) < 38, "the first machine finishes its own share"
     (tmp_path / "two/data/.lace-partial-x").mkdir()
