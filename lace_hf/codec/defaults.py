@@ -9,6 +9,7 @@ import math
 from dataclasses import replace
 
 from ..quantization.bitrate import SHORTEST_MERGED_CHUNK, expected_bitrate, longest_in_speech
+from ..quantization.holding import can_hold
 from ..quantization.options import CONTROL_NAMES, Options, Overrides
 from .configuration_lace_codec import LaceCodecConfig
 
@@ -60,9 +61,9 @@ def whole_frames(seconds: float | None, config: LaceCodecConfig) -> float | None
 
 
 def stream_options(config: LaceCodecConfig, overrides: Overrides, frames: int) -> Options:
-    """For chunks of this many frames, or with 0 for whole clips. Under `vbr`, the length changes nothing."""
+    """For chunks of this many frames, or with 0 for whole clips. If codes are held, the length changes nothing."""
     options = config.options(**overrides)
-    return options if options.vbr or not frames else _options_within_chunks(config, overrides, frames)
+    return options if can_hold(options) or not frames else _options_within_chunks(config, overrides, frames)
 
 
 def _options_within_chunks(config: LaceCodecConfig, overrides: Overrides, frames: int) -> Options:

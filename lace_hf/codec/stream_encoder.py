@@ -15,12 +15,12 @@ import torch
 
 from ..devices import to_device
 from ..format.bits import GAIN_BITS
-from ..quantization.holding import HeldCodes, encode_chunks, faintest_codes
+from ..quantization.holding import HeldCodes, can_hold, encode_chunks, faintest_codes
 from ..quantization.lace import Layer
 from ..quantization.options import Options
 from ..quantization.quantizer import move_layers, split_layers
 from ..quantization.rate_control import encode_items
-from ..quantization.segments import Bools, Floats
+from ..quantization.segments import Bools, Floats, Ints
 from ..quantization.vbr import Item, SpeechError
 from .activity import ActivityDetector
 from .gain import Normalizer, emphasize_faint
@@ -52,11 +52,12 @@ class StreamEncoder:
     """
 
     def __init__(self, windowing: Windowing, options: Options | None = None, stores_chunks: bool = False) -> None:
-        self._holds_codes = bool(windowing.chunk_frames and options and options.vbr and not stores_chunks)
+        self._holds_codes = bool(windowing.chunk_frames and options and can_hold(options) and not stores_chunks)
         self.windowing = windowing
         self.options = options
         self.streams: dict[Any, _Stream] = {}
         self._states = StreamStates(windowing.backbone.stacks_state)
+        self._faintest: Ints | None = None
 
     @torch.no_grad()
     def feed(self, pieces: Mapping[Key, torch.Tensor | None], is_last: bool = False) -> Iterator[tuple[Key, Encoded]]:
@@ -142,10 +143,14 @@ class StreamEncoder:
     def _hold(
         self, parts: Mapping[Key, "_Part"], latents: Mapping[Key, torch.Tensor], options: Options
     ) -> dict[Key, _Tokens]:
-        pasts = {key: self.streams[key].held_codes(options) for key in parts}
+        quantizer = self.windowing.backbone.quantizer
+        if self._faintest is None:
+            every_code = torch.arange(self.windowing.config.codebook_size, device=self.windowing.device)
+            self._faintest = faintest_codes(quantizer, options.num_quantizers, every_code)
+        pasts = {key: self.streams[key].held_codes(options, self._faintest) for key in parts}
         importance = {key: np.asarray(part.importance) for key, part in parts.items()}
         chunks = [pasts[key].next_chunk(importance[key], part.has_new_gain) for key, part in parts.items()]
-        coded = encode_chunks(self.windowing.backbone.quantizer, torch.cat(list(latents.values())), chunks, options)
+        coded = encode_chunks(quantizer, torch.cat(list(latents.values())), chunks, options)
         tokens: dict[Key, _Tokens] = {}
         for key, own in zip(parts, coded, strict=True):
             pasts[key].update(own, importance[key])
@@ -204,12 +209,11 @@ class _Stream:
         """Those of the windows that these samples complete, or if the stream ends with them, of all that are left."""
         return itertools.chain.from_iterable(map(self._split, self.chunker.feed(samples, is_last)))
 
-    def held_codes(self, options: Options) -> HeldCodes:
+    def held_codes(self, options: Options, first: Ints) -> HeldCodes:
+        """Its past, which begins with these `(layers,)` codes."""
         if self.held is None:
             windowing = self.windowing
-            every_code = torch.arange(windowing.config.codebook_size, device=windowing.device)
-            codes = faintest_codes(windowing.backbone.quantizer, options.num_quantizers, every_code)
-            self.held = HeldCodes(options, windowing.config.sizes, windowing.chunk_frames, self.speech_error, codes)
+            self.held = HeldCodes(options, windowing.config.sizes, windowing.chunk_frames, self.speech_error, first)
         return self.held
 
     def item(self, part: _Part, num_frames: int, options: Options) -> Item:

@@ -34,6 +34,11 @@ _LEAST_SHARE = 0.85
 _BISECTIONS = 10
 
 
+def can_hold(options: Options) -> bool:
+    """Each layer decides alone when to take a new code, so none may be tied to another's boundaries."""
+    return options.vbr and options.layerwise and options.free_layers >= options.num_quantizers
+
+
 class Chunk(NamedTuple):
     """What one chunk of a stream may spend, and where.
 

@@ -76,6 +76,14 @@ class TestStreams:
         assert 0.4 * 1000 * bandwidth < 5 * seconds.max() <= 1000 * bandwidth
 
 
+@pytest.mark.parametrize("options", [{"layerwise": False}, {"anchor_layer": 1}])
+def test_layers_that_are_tied_together_keep_to_the_first_ones_boundaries(mimi, options):
+    durations = mimi.encode(TALK[None, None], chunk_seconds=0.32, **options).durations[0]
+    first, *others = (set(each.cumsum(0).tolist()) for each in durations)
+    assert others
+    assert all(each <= first for each in others)
+
+
 def test_a_new_gain_renews_every_layer(mimi):
     chunks = chunks_of(mimi, torch.cat([0.01 * SENTENCE, SENTENCE]), 2)
     scales = [1 if chunk.audio_scales is None else float(chunk.audio_scales[0, 0]) for chunk in chunks]
