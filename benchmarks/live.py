@@ -49,10 +49,10 @@ class LiveCodec:
         audio = torch.from_numpy(clip.audio)
         tokens = codec.encode(audio[None, None], chunk_seconds=self.chunk_seconds, **self.system.options)
         (ids,) = lace_hf.flatten_tokens(tokens, codec.config.codebook_size)
-        decoded = codec.decode(**tokens).audio_values[0, 0]
+        decoded = codec.decode(**tokens).audio_values[0, 0].numpy(force=True)
         if self.chunk_seconds and codec.live_decoder().delay_seconds:  # Otherwise that is the streamed audio too.
             _, decoded = round_trip(codec, audio, self.chunk_seconds, **self.system.options)
-        return SystemOutput([("", np.asarray(decoded))], {"segments": Ratio(len(ids), len(audio) / self.sampling_rate)})
+        return SystemOutput([("", decoded)], {"segments": Ratio(len(ids), len(audio) / self.sampling_rate)})
 
 
 def quality(codec: lace_hf.LaceCodecModel, corpus: Corpus, folder: Path, lengths: list[float]) -> str:
