@@ -14,9 +14,10 @@ from numpy.typing import ArrayLike
 
 from ..migrations import FLAT_IDS_UPGRADE
 from ..quantization.options import MAX_DURATION, check_count
+from ..quantization.quantizer import ItemTokens
 from ..quantization.segments import Ints, stack_padded
 from .functional import QuantizerOutput
-from .tokens import LaceTokens, check_tokens
+from .tokens import LaceTokens, check_tokens, frame_starts
 
 # Version 1 was `(duration - 1) * codebook_size + code`.
 IDS_VERSION = 2
@@ -48,11 +49,8 @@ class FlatIds:
 
     def flatten(self, codes: Ints, durations: Ints) -> Ints:
         """`(layers, segments)` codes and durations to `(ids,)`."""
-        layers, segments = durations.nonzero()
-        starts = (durations.cumsum(-1) - durations)[layers, segments]
-        changes = np.full((len(codes), durations[0].sum()), -1)
-        changes[layers, starts] = codes[layers, segments]
-        return self.ids(changes)
+        tokens = ItemTokens(torch.from_numpy(codes), torch.from_numpy(durations))
+        return self.ids(frame_starts(tokens).numpy())
 
     def ids(self, changes: Ints) -> Ints:
         """The inverse of `changes`, where the first frame has a code."""

@@ -268,13 +268,11 @@ class LaceCodecModel(LaceCodecPreTrainedModel):
         audio = self.decode(**tokens).audio_values[:, 0].cpu()
         items = []
         for codes, clip in zip(self._frame_codes(tokens.audio_codes, tokens.durations), audio, strict=True):
-            activity = ActivityDetector(config.sampling_rate, config.hop_length)(
-                clip[: codes.shape[1] * config.hop_length]
-            )
+            detect = ActivityDetector(config.sampling_rate, config.hop_length)
+            importance = detect(clip[: codes.shape[1] * config.hop_length]).importance
             latents = self.quantizer.decode(codes.to(self.device)).detach().cpu()
-            items.append(
-                from_frame_starts(hold_pauses(codes, latents, activity.importance, config.frame_rate, max_duration))
-            )
+            starts = hold_pauses(codes, latents, importance, config.frame_rate, max_duration)
+            items.append(from_frame_starts(starts))
         codes, durations = (stack_padded(list(rows)).to(tokens.audio_codes.device) for rows in zip(*items, strict=True))
         return LaceTokens(codes, durations, tokens.audio_lengths, tokens.audio_scales)
 

@@ -37,13 +37,14 @@ def as_calls(rows: Iterable[Row], channels: int) -> Iterator[Row]:
 
 def _turn(row: Row, channels: int) -> Row:
     span = Span.of(row["audio"])
-    if span.end is None or len(span.channels or ()) != 1 or not 0 <= (channel := (span.channels or [0])[0]) < channels:
+    own = span.channels or []
+    if span.end is None or len(own) != 1 or not 0 <= own[0] < channels:
         raise ValueError(
             f"The row {row['id']} is a turn of a call, so it needs an end and one channel from 0 to {channels - 1}. "
             "If its table has them under other names, give those with --columns."
         )
     times = {"start": span.start or 0.0, "end": span.end}
-    return {"channel": channel, **times, "speaker_id": row["speaker_id"], "text": row["text_normalized"]}
+    return {"channel": own[0], **times, "speaker_id": row["speaker_id"], "text": row["text_normalized"]}
 
 
 def turns_within(turns: Sequence[Row], start: float, end: float) -> list[Row]:

@@ -93,8 +93,8 @@ def write_file(path: Path, clips: Sequence[Row], coder: ClipCoder, record: Mappi
 
     Return whether anything changed.
     """
-    kept = pq.read_table(path).to_pylist() if path.exists() else []
     existed = path.exists()
+    kept = pq.read_table(path).to_pylist() if existed else []
     coded = _coded_in(path) if existed else {}
     rows, unreadable = coder.rows([clip for clip in clips if clip["id"] not in coded], progress)
     if existed and not rows and unreadable == unreadable_in(path):
@@ -103,11 +103,11 @@ def write_file(path: Path, clips: Sequence[Row], coder: ClipCoder, record: Mappi
         tqdm.write(f"Another process has coded {path} too, as locks do not reach its machine.", sys.stderr)
 
     by_id = {clip["id"]: clip for clip in clips}
+    coding = coding_of(coder.options, coder.align, coder.chunk_seconds, coder.channels)
     for row in rows:
         clip = by_id[row["source_id"]]
         row |= {"recording": clip["recording"], "channels": clip["audio"].get("channels")}
-        row["fingerprint"] = record["fingerprint"]
-        row["coding"] = coding_of(coder.options, coder.align, coder.chunk_seconds, coder.channels)
+        row |= {"fingerprint": record["fingerprint"], "coding": coding}
         for name, value in clip.get("other", {}).items():
             row[_column_name(name)] = _as_text(value) if record["columns"].get(name) == "string" else value
     order = {name: index for index, name in enumerate(by_id)}

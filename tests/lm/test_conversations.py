@@ -103,6 +103,8 @@ class TestLiveIds:
     def test_an_encoder_needs_chunks_and_serves_one_turn(self, mimi, processor):
         with pytest.raises(ValueError, match="codes whole clips"):
             LaceLMProcessor.from_codec(mimi, byte_tokenizer()).live_encoder()
+        with pytest.raises(ValueError, match="in Hz"):
+            processor.live_encoder(16)
         (encoder := processor.live_encoder()).flush()
         with pytest.raises(ValueError, match="was flushed"):
             encoder.push(QUESTION)
