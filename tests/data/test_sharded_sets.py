@@ -126,14 +126,15 @@ def test_the_last_shard_names_a_clip_that_changed_after_it_was_coded(tiny, tmp_p
 
 
 def test_a_copy_of_the_corpus_is_the_same_and_other_audio_of_the_same_size_is_not(tiny, tmp_path, coded):
-    def tokenized(samples, folder):
-        write_files(tmp_path / folder, {"0.tar": tar_bytes({"a.wav": wav_bytes(samples)})})
+    def tokenized(wav, folder):
+        write_files(tmp_path / folder, {"0.tar": tar_bytes({"a.wav": wav})})
         return lace_hf.tokenize_corpus(tmp_path / folder, tmp_path / "tokens", tiny)
 
-    assert tokenized(clock(1), "here") == tokenized(clock(1), "there")
+    wav = wav_bytes(clock(1))  # Written once, as a WAV file of floats notes the time.
+    assert tokenized(wav, "here") == tokenized(wav, "there")
     assert coded == ["a"]
     with pytest.raises(FileExistsError, match="audio that has changed"):
-        tokenized(-clock(1), "here")
+        tokenized(wav_bytes(-clock(1)), "here")
 
 
 def test_rows_keep_their_origin_and_the_columns_of_the_source(tiny, tmp_path):
