@@ -99,7 +99,7 @@ class Conv(nn.Module):
         if self.bias is None:
             output = torch.mm(views[0], weights[0])
         else:
-            output = torch.addmm(self.bias.repeat(self.up), views[0], weights[0])
+            output = torch.addmm(self.bias.expand(self.up, -1).flatten(), views[0], weights[0])
         for view, weight in zip(views[1:], weights[1:], strict=True):
             # Autocast does not reach an operation in place.
             output.addmm_(view.to(output.dtype), weight.to(output.dtype))

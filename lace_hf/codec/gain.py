@@ -83,7 +83,7 @@ class Normalizer:
         reach = self._frames(_FLOOR_SECONDS)
         floors = nearby(np.minimum, self._recent, reach, reach)[-len(levels) :]
         is_clear = levels > floors + _OVER_FLOOR * np.where(levels > _CROSSTALK, 1, 2)
-        return is_clear & _is_voiced(audio, self.frame_rate * self.hop_length, self.hop_length)
+        return is_clear & voiced_frames(audio, self.frame_rate * self.hop_length, self.hop_length)
 
     def _mismatch(self, levels: Floats, is_speech: np.ndarray) -> Floats:
         """`(frames, gains)`: how badly each gain suits each frame. All gains suit a pause."""
@@ -130,15 +130,16 @@ class Normalizer:
 
     def _without_offset(self, audio: torch.Tensor, scale: float) -> torch.Tensor:
         """Digital silence has no offset, and gets none."""
-        frames = _in_frames(audio, self.hop_length)
-        is_sound = frames.any(1).repeat_interleave(self.hop_length)[: len(audio)]
-        kept = np.exp(-len(frames) / self.frame_rate / _OFFSET_SECONDS)
-        total, count = self._offset = (
-            kept * self._offset[0] + float(audio.sum()),
-            kept * self._offset[1] + int(is_sound.sum()),
-        )
+        has_sound = _in_frames(audio, self.hop_length).numpy(force=True).any(1)
+        is_sound = has_sound.repeat(self.hop_length)[: len(audio)]
+        kept = np.exp(-len(has_sound) / self.frame_rate / _OFFSET_SECONDS)
+        total = kept * self._offset[0] + float(audio.sum())
+        count = kept * self._offset[1] + np.count_nonzero(is_sound)
+        self._offset = total, count
         offset = total / max(count, 1)
-        return audio - offset * is_sound if abs(offset) > _MOST_OFFSET * scale else audio
+        if abs(offset) <= _MOST_OFFSET * scale:
+            return audio
+        return audio - offset * torch.from_numpy(is_sound).to(audio.device)
 
 
 def frame_levels(audio: torch.Tensor, frame_rate: float, hop_length: int) -> Floats:
@@ -149,8 +150,8 @@ def frame_levels(audio: torch.Tensor, frame_rate: float, hop_length: int) -> Flo
     return decibels(parts.var(2).mean(1, dtype=np.float64))
 
 
-def _is_voiced(audio: torch.Tensor, sampling_rate: float, hop_length: int) -> np.ndarray:
-    """For each frame of `(samples,)`, by the autocorrelation of the stretch in which it starts."""
+def voiced_frames(audio: torch.Tensor, sampling_rate: float, hop_length: int) -> np.ndarray:
+    """Whether each frame of `(samples,)` is voiced, by the autocorrelation of the stretch in which it starts."""
     length = round(_STRETCH_SECONDS * sampling_rate)
     powers = np.abs(np.fft.rfft(_in_rows(audio, length), 2 * length)) ** 2
     hertz = np.fft.rfftfreq(2 * length, 1 / sampling_rate)
@@ -163,7 +164,9 @@ def _is_voiced(audio: torch.Tensor, sampling_rate: float, hop_length: int) -> np
 def _in_rows(audio: torch.Tensor, length: int) -> np.ndarray:
     """The last row is filled by reflection, so that it has the level of its own samples."""
     samples = audio.float().numpy(force=True)
-    return np.pad(samples, (0, -len(samples) % length), "reflect").reshape(-1, length)
+    if missing := -len(samples) % length:
+        samples = np.pad(samples, (0, missing), "reflect")
+    return samples.reshape(-1, length)
 
 
 def emphasize_faint(activity: Activity, scales: torch.Tensor | None) -> Floats:

@@ -79,7 +79,7 @@ class LaceCodecPreTrainedModel(InstalledCode, CodecIdentity, PushesCard):
 
     def check_placement(self) -> None:
         """Raise unless all weights are on one device. Much of the codec reads them past the hooks that offload."""
-        devices = {str(weight.device) for weight in self.parameters()}
+        devices = set(map(str, {weight.device for weight in self.parameters()}))
         if len(devices) > 1 or "meta" in devices:
             raise ValueError(
                 f"The codec cannot be split or offloaded, but its weights are on {' and '.join(sorted(devices))}. "

@@ -128,9 +128,12 @@ def frame_starts(tokens: ItemTokens, is_held: torch.Tensor | None = None) -> tor
 
 def from_frame_starts(starts: torch.Tensor) -> ItemTokens:
     """The inverse of `frame_starts`, for one item whose layers all start a segment at its first frame."""
-    end = torch.tensor([starts.shape[1]], device=starts.device)
-    durations = [(row >= 0).nonzero()[:, 0].diff(append=end) for row in starts]
-    return ItemTokens(stack_padded([row[row >= 0] for row in starts]), stack_padded(durations))
+    is_start = starts >= 0
+    counts = is_start.sum(-1).tolist()
+    # With the layers end to end, each one's last segment stops where the next layer starts.
+    positions = is_start.flatten().nonzero()[:, 0]
+    durations = positions.diff(append=positions.new_tensor([starts.numel()]))
+    return ItemTokens(stack_padded(starts[is_start].split(counts)), stack_padded(durations.split(counts)))
 
 
 def to_batch(

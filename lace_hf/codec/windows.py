@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -40,12 +41,12 @@ class Windowing:
         """The same, but one pass is a window that is too long to be allowed."""
         return self.size or MAX_FRAMES + 1
 
-    @property
+    @cached_property
     def context(self) -> int:
         """What the networks see again before a window."""
         return self.backbone.context_frames(self.config.context_frames)
 
-    @property
+    @cached_property
     def look_ahead(self) -> int:
         """What they wait for after it."""
         live = round(_LOOK_AHEAD_SECONDS * self.config.frame_rate)
@@ -58,7 +59,11 @@ class Windowing:
 
     @property
     def device(self) -> torch.device:
-        return next(self.backbone.parameters()).device
+        return self._weight.device
+
+    @cached_property
+    def _weight(self) -> torch.Tensor:
+        return next(self.backbone.parameters())
 
     def budget(self, options: Options, first_frame: int = 0) -> Budget:
         """That of the window that starts at this frame. A live chunk stands alone."""

@@ -12,7 +12,7 @@ import torch
 
 from .codebooks import Codebook
 from .lace import Layer, LayerSegmenter
-from .segments import Bools, best_codes, pool, to_durations
+from .segments import Bools, best_codes, pool, to_durations, unpool
 
 # Candidates are scored this many at a time, so that their scores stay in the cache.
 _ROWS = 256
@@ -73,8 +73,8 @@ class Beam:
     def advance(self, codebook: Codebook, choices: Choices, durations: torch.Tensor) -> None:
         """Take the layer, with segments of these `(segments,)` durations."""
         segment_codes = best_codes(pool(choices.best_scores, durations))
-        shared = segment_codes.repeat_interleave(durations, output_size=len(self._frames))
-        is_merged = (durations > 1).repeat_interleave(durations, output_size=len(self._frames))
+        shared = unpool(segment_codes, durations, len(self._frames))
+        is_merged = unpool(durations > 1, durations, len(self._frames))
         self.take(codebook, choices, shared.where(is_merged, -1))
 
     def take(self, codebook: Codebook, choices: Choices, shared: torch.Tensor) -> None:

@@ -28,6 +28,7 @@ from .segments import (
     pool,
     segment_counts,
     to_durations,
+    unpool,
 )
 from .similarity import segment_cosine, segment_density
 
@@ -64,7 +65,7 @@ def quantize_layers(
             codes = best_codes(codebook.scores(pool(residual, durations)))
         else:  # Scores are affine, so a mean's scores are the mean of its frames' scores.
             codes = best_codes(pool(segments.scores, durations))
-        residual -= codebook.decode(codes).repeat_interleave(durations, 0, output_size=len(residual))
+        residual -= unpool(codebook.decode(codes), durations, len(residual))
         layers.append(Layer(codes, durations, segments.ends))
     return layers
 

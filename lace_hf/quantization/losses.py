@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from .codebooks import Codebook, EuclideanCodebook
 from .lace import Layer
 from .quantizer import Quantizer
-from .segments import Floats, Ints, pool
+from .segments import Floats, Ints, pool, unpool
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ def straight_through_pass(
                 codewords, *errors = codebook(means, codes)
                 weights = durations * counts[durations.cumsum(0) - 1]
                 distances = distances + (torch.stack(errors) * weights).sum(-1) / num_frames
-                step = codewords.repeat_interleave(durations, 0, output_size=num_frames)
+                step = unpool(codewords, durations, num_frames)
                 # A later layer's losses move this one only through an estimator of its own.
                 residual = residual - (step if codebook.passes_gradients else step.detach())
                 total = total + step * counts[:, None]
@@ -110,7 +110,7 @@ def _straight_through(quantized: torch.Tensor, inputs: torch.Tensor, shared: tor
     """
     if not inputs.requires_grad:
         return quantized
-    target = inputs if shared is None else pool(inputs, shared).repeat_interleave(shared, 0, output_size=len(inputs))
+    target = inputs if shared is None else unpool(pool(inputs, shared), shared, len(inputs))
     return quantized + (target - target.detach())
 
 

@@ -4,7 +4,7 @@ A batch is *packed*: its items lie end to end in one `(frames, dim)` tensor, so 
 are a boolean array `ends` of shape `(frames,)`, true at the last frame of each segment.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch.nn import functional as F
+from torch.nn.utils.rnn import pad_sequence
 
 from ..devices import to_device
 from ..utils import jit
@@ -113,13 +114,27 @@ def cap_durations(ends: Bools, anchors: Bools, max_duration: int) -> Bools:
 
 def to_durations(ends: Bools, device: torch.device) -> torch.Tensor:
     """`(frames,)` segment ends to `(segments,)` durations in frames."""
-    return to_device(torch.from_numpy(np.diff(np.flatnonzero(ends), prepend=-1)), device)
+    return to_device(torch.from_numpy(_durations(ends)), device)
+
+
+@jit()
+def _durations(ends: Bools) -> Ints:
+    return np.diff(np.append(-1, np.flatnonzero(ends)))
 
 
 def pool(frames: torch.Tensor, durations: torch.Tensor) -> torch.Tensor:
-    """`(frames, dim)` to `(segments, dim)`: the mean of each segment."""
+    """`(frames, dim)` to `(segments, dim)`: the mean of each segment. If nothing merges, those are the frames."""
+    if len(durations) == len(frames):
+        return frames
     rows = torch.arange(len(frames), device=frames.device)
     return F.embedding_bag(rows, frames, durations.cumsum(0) - durations, mode="mean")
+
+
+def unpool(segments: torch.Tensor, durations: torch.Tensor, num_frames: int) -> torch.Tensor:
+    """`(segments, ...)` to `(frames, ...)`: each segment's row for each of its frames."""
+    if len(segments) == num_frames:
+        return segments
+    return segments.repeat_interleave(durations, 0, output_size=num_frames)
 
 
 def best_codes(scores: torch.Tensor) -> torch.Tensor:
@@ -134,8 +149,10 @@ def expand(codes: torch.Tensor, durations: torch.Tensor) -> torch.Tensor:
     return F.pad(codes, (0, 1)).gather(-1, torch.searchsorted(stops, frames.contiguous(), right=True))
 
 
-def stack_padded(rows: list[torch.Tensor]) -> torch.Tensor:
+def stack_padded(rows: Sequence[torch.Tensor]) -> torch.Tensor:
     """Stack tensors that differ in their last axis, padding it with zeros."""
+    if rows[0].ndim == 1:  # This is one call, however many they are.
+        return pad_sequence(list(rows), batch_first=True)
     longest = max(row.shape[-1] for row in rows)
     return torch.stack([F.pad(row, (0, longest - row.shape[-1])) for row in rows])
 

@@ -53,7 +53,9 @@ class SpeechError:
     def _typical(self) -> float:
         """Σe² / Σe of each frame's squared error e, which is that of the speech whatever the fraction of pauses."""
         # One pop or click could make that so large that all speech merges.
-        upper_quartile = np.quantile(self._errors, 0.75, method="inverted_cdf", weights=self._weights)
+        order = self._errors.argsort()
+        below = self._weights[order].cumsum()
+        upper_quartile = self._errors[order[below.searchsorted(0.75 * below[-1])]]
         errors = self._errors.clip(max=_OUTLIER * upper_quartile)
         return float(self._weights @ errors**2) / max(float(self._weights @ errors), 1e-30)
 

@@ -46,7 +46,9 @@ class Transformer(nn.ModuleList):
         speeds = self.rope_theta ** -(torch.arange(0, self.head_size, 2, device=positions.device) / self.head_size)
         parts = positions[..., None] * (speeds.float() * (_TURN / math.tau)).long() % _TURN
         angles = parts.float() * (math.tau / _TURN)
-        return angles.cos().to(dtype), angles.sin().to(dtype)
+        cosines = angles.cos().to(dtype)
+        sines = angles.sin().to(dtype)
+        return torch.cat([cosines, cosines], -1), torch.cat([-sines, sines], -1)
 
 
 class Block(nn.Module):
@@ -83,8 +85,8 @@ class Block(nn.Module):
         keys, values = pairs.unbind(1)
         attend = _eager_attention if self.is_eager else F.scaled_dot_product_attention
         attended = attend(queries, keys, values, mask.to(queries.dtype))
-        hidden = hidden + self.attention_scale * self.out(attended.transpose(1, 2).flatten(2))
-        return hidden + self.mlp_scale * self.contract(F.gelu(self.expand(self.mlp_norm(hidden))))
+        hidden = torch.addcmul(hidden, self.attention_scale, self.out(attended.transpose(1, 2).flatten(2)))
+        return torch.addcmul(hidden, self.mlp_scale, self.contract(F.gelu(self.expand(self.mlp_norm(hidden)))))
 
 
 def _eager_attention(
@@ -94,5 +96,5 @@ def _eager_attention(
 
 
 def _rotate(vectors: torch.Tensor, cosines: torch.Tensor, sines: torch.Tensor) -> torch.Tensor:
-    first, second = vectors.chunk(2, -1)
-    return torch.cat([first * cosines - second * sines, second * cosines + first * sines], -1)
+    """Turn each pair of channels that lie half a head apart. The sines of the first half are negated."""
+    return torch.addcmul(vectors * cosines, vectors.roll(vectors.shape[-1] // 2, -1), sines)
