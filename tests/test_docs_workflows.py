@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from lace_hf import LaceCodecModel
+from lace_hf import LaceCodecModel, flatten_tokens
 from lace_hf.cli.main import parse
 from lace_hf.training import catalog
 from tests.helpers.doc_runner import fill_hub, follow, stand_in_mimi
@@ -49,7 +49,7 @@ def test_the_onnx_guide_runs_and_decodes_without_torch_as_the_codec_does(reader,
     codec, texts = LaceCodecModel.from_backbone(stand_in_mimi()), [text for _, text in blocks(ONNX_GUIDE)]
     first = next(index for index, text in enumerate(texts) if "import onnxruntime" in text)
     forbid = "import sys; sys.modules.update(torch=None, transformers=None, lace_hf=None)"
-    program = "\n".join([forbid, *texts[first:], "np.save('decoded.npy', [whole, streamed])"])
+    program = "\n".join([forbid, *texts[first:], "np.savez('out.npz', [whole, streamed], from_ids)"])
 
     clip = speech(60_001)[None, None]
     scaled, plain = codec.encode(clip), codec.encode(clip, num_quantizers=3, compression_rate=0.5)
@@ -59,10 +59,17 @@ def test_the_onnx_guide_runs_and_decodes_without_torch_as_the_codec_does(reader,
     assert plain.durations.max() > 1
     for tokens in (scaled, plain):
         np.savez(tmp_path / "tokens.npz", **{name: values[0].numpy() for name, values in tokens.items()})
+        np.save(tmp_path / "ids.npy", flatten_tokens(tokens, codec.config.codebook_size)[0])
         run_python("-c", program, cwd=tmp_path)
+        decoded, from_ids = np.load(tmp_path / "out.npz").values()
         expected = codec.decode(**tokens).audio_values[0].numpy()
         assert expected.std() > 1e-3
-        np.testing.assert_allclose(np.load(tmp_path / "decoded.npy"), expected.repeat(2, 0), atol=1e-6)
+        # The guide's export has 16-bit weights.
+        rounding = 3e-3 * np.abs(expected).max()
+        np.testing.assert_allclose(decoded, expected.repeat(2, 0), atol=rounding)
+        np.testing.assert_allclose(*decoded, atol=1e-6)
+        unscaled = codec.decode(tokens.audio_codes, tokens.durations).audio_values.flatten()
+        np.testing.assert_allclose(from_ids.ravel(), unscaled, atol=3e-3 * unscaled.abs().max())
 
 
 @pytest.mark.parametrize("page", RESULTS, ids=name_of)

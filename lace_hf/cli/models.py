@@ -34,6 +34,8 @@ def export(parser: ArgumentParser) -> Action:
     parser.add_argument("model", help="a bundled name, a folder or a Hub id")
     parser.add_argument("folder", type=Path, help="a new or empty folder for the export")
     parser.add_argument("--int8", action=BooleanOptionalAction, help="8-bit weights for a TTS model (default: on)")
+    parser.add_argument("--num-quantizers", type=int, metavar="N", help="keep only a decoder's first N layers")
+    parser.add_argument("--float16", action="store_true", help="store a decoder's weights in 16 bits")
     parser.add_argument("-f", "--force", action="store_true", help="replace an earlier export")
 
     def run(arguments: Namespace) -> None:
@@ -42,7 +44,8 @@ def export(parser: ArgumentParser) -> Action:
         from ..tts.loading import load_model
 
         check_extra()
-        export_model(load_model(arguments.model), arguments.folder, arguments.int8, arguments.force)
+        smaller = {"num_quantizers": arguments.num_quantizers, "float16": arguments.float16}
+        export_model(load_model(arguments.model), arguments.folder, arguments.int8, arguments.force, **smaller)
         files = sorted(each for each in arguments.folder.iterdir() if each.is_file())
         megabytes = sum(each.stat().st_size for each in files) / 1e6
         print(f"{arguments.folder}: {', '.join(each.name for each in files)} ({megabytes:,.1f} MB)")

@@ -24,6 +24,7 @@ from ..codec.modeling_lace_codec import LaceCodecModel
 from ..devices import open_graph
 from ..hub.card import credit_text
 from ..hub.credits import credits_of
+from ..quantization.options import check_count
 from .graph import check_extra, write_graph
 from .stand_ins import replace_encodec_layers, replace_phase_search, translations
 
@@ -34,11 +35,19 @@ FORMAT_VERSION = 1
 # backbone, it can also move a peak that a phase comes from.
 _TOLERANCE = 1e-3
 _SPECTRAL_TOLERANCE = 0.05
+_FLOAT16_TOLERANCE = 0.02
 
 State = dict[str, torch.Tensor]
 
 
-def export_decoder(codec: LaceCodecModel, folder: str | os.PathLike[str], exact: bool = True) -> None:
+def export_decoder(
+    codec: LaceCodecModel,
+    folder: str | os.PathLike[str],
+    exact: bool = True,
+    *,
+    num_quantizers: int | None = None,
+    float16: bool = False,
+) -> None:
     """Write `decoder.onnx` and `decoder.json` into `folder`, which must be new or empty.
 
     The graph takes `(batch, layers, frames)` int64 codes, one for each frame, and gives `(batch, frames * hop_length)`
@@ -48,12 +57,16 @@ def export_decoder(codec: LaceCodecModel, folder: str | os.PathLike[str], exact:
     Args:
         exact: False allows the spectral backbone, whose graph finds another phase than `codec.decode` does. Its audio
             sounds alike, but has other samples.
+        num_quantizers: Keep only so many of the first layers. The graph then refuses tokens that have more.
+        float16: Store the weights in half the space. The graph still computes in float32.
 
     Raises:
         ValueError: The backbone's decoder cannot be a graph.
     """
     check_extra()
     config = codec.config
+    depth = config.num_codebooks if num_quantizers is None else num_quantizers
+    check_count("num_quantizers", depth, config.num_codebooks)
     backbone = copy.deepcopy(codec.backbone).to("cpu", torch.float32).eval()
     if isinstance(backbone, SpectralBackbone):
         if exact:
@@ -64,25 +77,26 @@ def export_decoder(codec: LaceCodecModel, folder: str | os.PathLike[str], exact:
         replace_phase_search(backbone, config)
     with atomic_folder(folder) as partial, tqdm(desc="Exporting the decoder", total=2, leave=False) as progress:
         try:
-            state = _write(_Decoder(copy.deepcopy(backbone), config), partial / GRAPH_NAME)
+            state = _write(_Decoder(copy.deepcopy(backbone), config, depth), partial / GRAPH_NAME, float16)
             progress.update()
-            _check(partial / GRAPH_NAME, state, backbone, config)
+            _check(partial / GRAPH_NAME, state, backbone, config, depth, float16)
         except OSError:
             raise
         except Exception as error:  # Those of the exporter and of ONNX Runtime have no other base in common.
             cause = textwrap.shorten(str(error.__cause__ or error), 400)
             raise ValueError(f"The {config.backbone_type} backbone's decoder cannot be exported: {cause}") from error
-        description = json.dumps(_describe(codec, state), indent=2)
+        description = json.dumps(_describe(codec, state) | {"num_codebooks": depth}, indent=2)
         (partial / DESCRIPTION_NAME).write_text(description + "\n", encoding="utf-8")
 
 
 class _Decoder(nn.Module):
     """Codes and the tensors of the state, to audio and those of the next state."""
 
-    def __init__(self, backbone: Backbone, config: LaceCodecConfig) -> None:
+    def __init__(self, backbone: Backbone, config: LaceCodecConfig, depth: int) -> None:
         super().__init__()
         self.backbone = backbone
         self.config = config
+        self.depth = depth
         self.keys: list[Hashable] = []
 
     def forward(self, codes: torch.Tensor, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -105,7 +119,7 @@ class _Decoder(nn.Module):
         """A graph has no loop over a free number of layers. So it looks up all, and gives absent ones no weight."""
         batch, layers, frames = codes.shape
         quantizer = self.backbone.quantizer
-        depth = len(quantizer.codebooks)
+        depth = self.depth
         # Unlike a slice, these indices fail if there are more layers than codebooks.
         given = torch.arange(layers)
         weights = torch.zeros(depth).scatter(0, given, torch.ones(layers))
@@ -117,14 +131,14 @@ class _Decoder(nn.Module):
         return latents.reshape(batch, frames, latents.shape[-1])
 
 
-def _write(decoder: _Decoder, path: Path) -> State:
+def _write(decoder: _Decoder, path: Path, float16: bool) -> State:
     replace_encodec_layers(decoder)
-    codes = _random_codes(decoder.config, 2, min(2, decoder.config.num_codebooks), 23)
+    codes = _random_codes(decoder.config, 2, min(2, decoder.depth), 23)
     state = decoder.find_state(codes)
     outputs = ["audio", *(f"next_{name}" for name in state)]
     axes = {name: {0: "batch"} for name in (*state, *outputs)}
     axes |= {"codes": {0: "batch", 1: "layers", 2: "frames"}, "audio": {0: "batch", 1: "samples"}}
-    write_graph(decoder, {"codes": codes, **state}, outputs, axes, path, translations())
+    write_graph(decoder, {"codes": codes, **state}, outputs, axes, path, translations(), float16)
     return state
 
 
@@ -133,12 +147,17 @@ def _random_codes(config: LaceCodecConfig, *shape: int) -> torch.Tensor:
 
 
 @torch.no_grad()
-def _check(path: Path, example: State, backbone: Backbone, config: LaceCodecConfig) -> None:
+def _check(path: Path, example: State, backbone: Backbone, config: LaceCodecConfig, depth: int, float16: bool) -> None:
     """A trace follows one path through the code, so other sizes than those of its example are tried."""
     session = open_graph(path)
     tolerance = _SPECTRAL_TOLERANCE if isinstance(backbone, SpectralBackbone) else _TOLERANCE
-    half_the_layers = math.ceil(config.num_codebooks / 2)
-    for shape in [(1, 1, 1), (3, half_the_layers, 4), (1, config.num_codebooks, 37)]:
+    tolerance += _FLOAT16_TOLERANCE * float16
+    cause = (
+        "Are its weights too fine for float16?"
+        if float16
+        else "Does the code branch on a size, or draw random numbers?"
+    )
+    for shape in [(1, 1, 1), (3, math.ceil(depth / 2), 4), (1, depth, 37)]:
         codes = _random_codes(config, *shape)
         latents = torch.stack([backbone.quantizer.decode(item) for item in codes])
         expected = backbone.decode_textured(latents, config.texture, 0)
@@ -152,10 +171,7 @@ def _check(path: Path, example: State, backbone: Backbone, config: LaceCodecConf
         found = np.concatenate(pieces, -1)
         peak = float(expected.abs().max())
         if found.shape != expected.shape or not np.abs(found - expected.numpy()).max() <= tolerance * peak:
-            raise ValueError(
-                f"For codes of shape {shape}, the graph gives other audio than torch. "
-                "Does the code branch on a size, or draw random numbers?"
-            )
+            raise ValueError(f"For codes of shape {shape}, the graph gives other audio than torch. {cause}")
 
 
 def _describe(codec: LaceCodecModel, state: State) -> dict[str, Any]:

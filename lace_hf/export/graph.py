@@ -13,6 +13,8 @@ from torch import nn
 from ..utils import needs_extra
 
 OPSET = 18
+# Smaller tensors take no room to speak of, and may be constants that need their precision.
+_LEAST_HALVED = 1024
 FreeAxes = Mapping[str, Mapping[int, str]]
 """For inputs and outputs by their names, a name for each axis whose size is free."""
 
@@ -32,11 +34,13 @@ def write_graph(
     free_axes: FreeAxes,
     path: str | os.PathLike[str],
     translations: dict[Any, Any] | None = None,
+    float16: bool = False,
 ) -> None:
     """Trace `module(*inputs.values())`, which gives a tuple of tensors with the names in `outputs`.
 
     A free axis needs a size of 2 or more in `inputs`, as torch would take a 0 or a 1 for a constant.
-    `translations` are onnxscript functions for operators that the exporter does not know.
+    `translations` are onnxscript functions for operators that the exporter does not know. With `float16`, the weights
+    are stored so, and a runtime widens them when it loads the graph.
     """
     check_extra()
     from onnxscript import ir, optimizer
@@ -62,11 +66,26 @@ def write_graph(
     for value in (*graph.inputs, *graph.outputs):
         names = free_axes.get(value.name, {})
         value.shape = ir.Shape([names.get(axis, size) for axis, size in enumerate(value.shape)])
+    if float16:
+        _halve_weights(graph)
     # Each node has a stack trace, with the paths of this machine.
     for node in ir.traversal.RecursiveGraphIterator(graph):
         node.metadata_props.clear()
     graph.metadata_props.clear()
     program.save(path)
+
+
+def _halve_weights(graph: Any) -> None:
+    from onnxscript import ir
+
+    for weight in list(graph.initializers.values()):
+        if weight.dtype == ir.DataType.FLOAT and weight.const_value.size >= _LEAST_HALVED:
+            half = ir.val(f"{weight.name}.half", const_value=ir.tensor(weight.const_value.numpy().astype("float16")))
+            cast = ir.node("Cast", [half], {"to": ir.DataType.FLOAT})
+            graph.insert_before(graph[0], cast)
+            weight.replace_all_uses_with(cast.outputs[0])
+            del graph.initializers[weight.name]
+            graph.register_initializer(half)
 
 
 class _Flat(nn.Module):

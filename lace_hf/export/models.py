@@ -27,6 +27,9 @@ def export_model(
     folder: str | os.PathLike[str],
     int8: bool | None = None,
     overwrite: bool = False,
+    *,
+    num_quantizers: int | None = None,
+    float16: bool = False,
 ) -> None:
     """Write a TTS model for `load_tts` to run in ONNX Runtime, or a codec's decoder as `export_decoder` does.
 
@@ -34,6 +37,7 @@ def export_model(
         folder: A new or empty one. It gets all the files or none.
         int8: Whether a TTS model's step has 8-bit weights, which it has by default. A decoder never has.
         overwrite: Replace an earlier export. A folder that holds anything else is never replaced.
+        num_quantizers, float16: For a codec, as in `export_decoder`.
     """
     check_extra()
     if isinstance(model, ExportedTTS):
@@ -43,10 +47,12 @@ def export_model(
         hint = "Load it with load_codec or load_tts" if is_a_name else "Merge any adapter first: merge_and_unload()"
         raise TypeError(f"{type(model).__name__} is no codec or TTS model. {hint}.")
     if int8 and isinstance(model, LaceCodecModel):
-        raise ValueError("int8 is for a TTS model. A codec's decoder is exported in float32.")
+        raise ValueError("int8 is for a TTS model. For a smaller decoder, choose float16.")
+    if (float16 or num_quantizers is not None) and isinstance(model, LaceTTSForCausalLM):
+        raise ValueError("float16 and num_quantizers are for a codec's decoder, and this is a TTS model.")
     with _replacing(Path(folder), overwrite) as partial:
         if isinstance(model, LaceCodecModel):
-            export_decoder(model, partial)
+            export_decoder(model, partial, num_quantizers=num_quantizers, float16=float16)
         else:
             write_tts(model, partial, int8 is not False)
 

@@ -5,6 +5,7 @@ import json
 import sys
 
 import numpy as np
+import onnx
 import pytest
 import torch
 from torch.nn import functional as F
@@ -36,14 +37,14 @@ class TwoStacks(OwnBackbone):
         return super().decode(latents) + 1e7 * (0 * latents[:, 0, :1] + 1e-9)
 
 
-def assert_decodes_alike(codec, folder):
+def assert_decodes_alike(codec, folder, atol=1e-5):
     session = open_graph(folder / "decoder.onnx")
     for layers in (1, 3):
         tokens = codec.encode(CLIPS, num_quantizers=layers, compression_rate=0.5)
         expected = codec.decode(**tokens).audio_values[:, 0]
         (found,) = session.run(None, {"codes": lace_hf.expand_codes(tokens).numpy()})
         assert (expected[0] - expected[1]).abs().max() > 1e-3
-        np.testing.assert_allclose(found, expected, atol=1e-5)
+        np.testing.assert_allclose(found, expected, atol=atol)
     return session
 
 
@@ -52,6 +53,19 @@ def test_seanet(tmp_path):
     assert_decodes_alike(codec, tmp_path)
     with pytest.raises(FileExistsError, match="holds an export already"):
         export_model(codec, tmp_path)
+
+
+def test_a_smaller_decoder_has_only_its_layers_and_nearly_the_same_audio(tmp_path, monkeypatch):
+    monkeypatch.setitem(BACKBONES, "own", OwnBackbone)
+    export_model(codec := own_codec(), tmp_path, num_quantizers=3, float16=True)
+    weights = onnx.load(tmp_path / "decoder.onnx").graph.initializer
+    assert {each.data_type for each in weights if np.prod(each.dims) >= 1024} == {onnx.TensorProto.FLOAT16}
+    assert json.loads((tmp_path / "decoder.json").read_bytes())["num_codebooks"] == 3
+    session = assert_decodes_alike(codec, tmp_path, atol=1e-3)
+    with pytest.raises(Exception, match="out of data bounds"):
+        session.run(None, {"codes": np.zeros((1, 4, 3), np.int64)})
+    with pytest.raises(ValueError, match="num_quantizers"):
+        export_model(codec, tmp_path, overwrite=True, num_quantizers=5)
 
 
 def test_a_users_backbone_and_its_description(tmp_path, monkeypatch):

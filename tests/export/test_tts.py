@@ -146,7 +146,7 @@ def test_only_a_whole_export_replaces_an_export_and_only_by_force(small, folder,
     def contents():
         return {path.name: path.read_bytes() for path in tmp_path.iterdir()}
 
-    def write(model, partial, *_):
+    def write(model, partial, *_, **smaller):
         (partial / "decoder.json").write_text("new")
         if model is small:
             raise KeyboardInterrupt
