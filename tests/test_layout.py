@@ -18,6 +18,7 @@ IMPORT_ORDER = [
     "lace_hf.backbones",
     "lace_hf.codec",
     "lace_hf.files",
+    "lace_hf.demo",
     "lace_hf.data",
     "lace_hf.lm",
     "lace_hf.tts",

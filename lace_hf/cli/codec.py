@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..atomic import check_free, open_output
-from ..audio.listing import OUTPUT_FORMATS
+from ..audio.listing import AUDIO_SUFFIXES, OUTPUT_FORMATS
 from ..byte_io import PathOrFile
 from ..format.contents import MAX_EXPANSION
 from ..hub.bundled import DEFAULT_CODEC, DEMO_CLIP
@@ -17,12 +17,15 @@ from .flags import (
     add_codec_options,
     add_device,
     add_force,
+    add_model,
     codec_options,
     input_of,
     model_files,
     output_of,
     recording_from,
 )
+
+_DEMO_FOLDER = Path("lace-demo")
 
 
 def encode(parser: ArgumentParser) -> Action:
@@ -124,39 +127,76 @@ def info(parser: ArgumentParser) -> Action:
 
 
 def demo(parser: ArgumentParser) -> Action:
-    """Compress and decode a short clip of synthetic speech with the bundled model."""
-    parser.add_argument(
-        "folder", type=Path, nargs="?", default="lace-demo", help="for the files (default: %(default)s)"
-    )
+    """Write a web page on which to hear what LACE does to a recording, or to a bundled clip of synthetic speech."""
+    hint = "an audio or video file (default: the bundled clip)"
+    parser.add_argument("recording", type=Path, nargs="?", help=hint)
+    parser.add_argument("folder", type=Path, nargs="?", help=f"for index.html (default: {_DEMO_FOLDER})")
+    add_model(parser)
     add_force(parser)
+    add_device(parser)
     add_codec_options(parser)
 
     def run(arguments: Namespace) -> None:
-        from ..audio.reader import open_audio
-        from ..audio.writer import AudioWriter
         from ..codec.defaults import file_options
         from ..codec.loading import load_codec
-        from ..files.decoder import decode_file
-        from ..files.description import describe_file
-        from ..files.encoder import encode_file
+        from ..demo.page import page_of
+        from ..demo.versions import read_excerpt, versions_of
 
-        codec = load_codec(DEFAULT_CODEC)
+        recording, folder = _demo_places(arguments.recording, arguments.folder)
+        own_files = [recording] if recording else []
+        page = folder / "index.html"
+        clip_files = [] if recording else [folder / name for name in ("original.wav", "demo.lace", "decoded.wav")]
+        for path in [*clip_files, page] if folder.exists() else []:
+            check_free(path, arguments.force, own_files)
+
+        codec = load_codec(arguments.model).to(arguments.device)
         options = file_options(codec.config, codec_options(arguments))
-        arguments.folder.mkdir(parents=True, exist_ok=True)
-        paths = [arguments.folder / name for name in ("original.wav", "demo.lace", "decoded.wav")]
-        original, packed, decoded = paths
-        for path in paths:
-            check_free(path, arguments.force)
-        with open_audio(DEMO_CLIP) as clip, open_output(original, arguments.force) as stream:
-            AudioWriter(stream, str(original), "wav", clip.properties).write(clip.chunks())
-        encode_file(original, packed, codec, arguments.force, options=options)
-        decode_file(packed, decoded, codec, arguments.force)
-        print("The clip is synthetic speech: Piper's public-domain LJ Speech voice.\n")
-        print(_summary(describe_file(packed)) + "\n")
-        for path in paths:
-            print(f"{path.stat().st_size:>9,} bytes  {path}")
+        excerpt = read_excerpt(recording or DEMO_CLIP, codec.config.sampling_rate)
+        if not recording:
+            excerpt = excerpt._replace(name="A clip of synthetic speech")
+        folder.mkdir(parents=True, exist_ok=True)
+        with open_output(page, arguments.force, own_files) as stream:
+            versions = versions_of(excerpt, codec, options)
+            model = codec.origin.partition("@")[0] or "a local model"
+            stream.write(page_of(excerpt, versions, model, codec.config.frame_rate).encode())
+        if not recording:
+            _code_demo_clip(clip_files, codec, options, arguments.force)
+        for path in [*clip_files, page]:
+            print(f"{path.stat().st_size:>10,} bytes  {printable(str(path))}")
+        print(f"\nTo listen, open {page.resolve().as_uri()} in a browser.")
 
     return run
+
+
+def _demo_places(first: Path | None, second: Path | None) -> tuple[Path | None, Path]:
+    """The recording and the folder. A lone argument may be either."""
+    if first is not None and first.is_file():
+        recording = first
+        folder = second or _DEMO_FOLDER
+    elif first is not None and (second or (first.suffix.lower() in AUDIO_SUFFIXES and not first.is_dir())):
+        raise FileNotFoundError(f"There is no recording {first}.")
+    else:
+        recording = None
+        folder = first or _DEMO_FOLDER
+    if folder.is_file():
+        raise NotADirectoryError(f"{folder} is a file. The page needs a folder.")
+    return recording, folder
+
+
+def _code_demo_clip(paths: list[Path], codec: Any, options: Any, overwrite: bool) -> None:
+    from ..audio.reader import open_audio
+    from ..audio.writer import AudioWriter
+    from ..files.decoder import decode_file
+    from ..files.description import describe_file
+    from ..files.encoder import encode_file
+
+    original, packed, decoded = paths
+    with open_audio(DEMO_CLIP) as clip, open_output(original, overwrite) as stream:
+        AudioWriter(stream, str(original), "wav", clip.properties).write(clip.chunks())
+    encode_file(original, packed, codec, overwrite, options=options)
+    decode_file(packed, decoded, codec, overwrite)
+    print("The clip is synthetic speech: Piper's public-domain LJ Speech voice.\n")
+    print(_summary(describe_file(packed)) + "\n")
 
 
 def _add_keep_location(parser: ArgumentParser) -> None:

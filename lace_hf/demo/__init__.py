@@ -1,0 +1,1 @@
+"""The page of `lace demo`, on which to hear a recording in several settings."""
