@@ -14,6 +14,7 @@ import lace_hf
 from lace_hf.tts.sequences import Decoded
 from lace_hf.utils import markdown_table
 
+from .backbones import speech
 from .timing import hardware, now, race
 
 TEXT = "Each layer of the codec decides for itself which frames belong together."
@@ -71,7 +72,7 @@ def steered(model: lace_hf.LaceTTSForCausalLM, durations: list[int]) -> Iterator
 
 def generation(model: lace_hf.LaceTTSForCausalLM, seconds: float) -> str:
     """On a CPU, where a call's time is the time of its work."""
-    inputs = model.config.processor()(TEXT, 0.1 * torch.randn(72_000), 24_000)
+    inputs = model.config.processor()(TEXT, speech(3)[0, 0], 24_000)
     rows = []
     # The first run only warms up.
     for rate, durations in {0.0: [4], **RATES}.items():

@@ -100,7 +100,8 @@ def tts():
     return tiny_tts()
 
 
-@pytest.fixture(scope="session", params=["paper", "all", *SMALL_MODEL])
+@pytest.fixture(scope="session", params=["paper", "all", "voices", *SMALL_MODEL])
 def any_tts(request):
     """A tiny model in the paper's layout, then with the options for small models together and one by one."""
-    return tiny_tts(text_dropout=0.1, **{"paper": {}, "all": SMALL_MODEL}.get(request.param, {request.param: True}))
+    layouts = {"paper": {}, "all": SMALL_MODEL, "voices": SMALL_MODEL | {"attend_to_reference": True}}
+    return tiny_tts(text_dropout=0.1, **layouts.get(request.param, {request.param: True}))

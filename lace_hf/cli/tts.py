@@ -25,6 +25,7 @@ from .flags import (
 )
 
 _NAME_BOTH = "Name both the corpus and the folder for its tokens: lace tokenize DATA FOLDER"
+_SYNTHETIC = {"comment": "Synthetic speech, made by lace-hf."}
 _READING = ("split", "columns", "streaming", "shard")
 _STORING = ("align", "flat", "max_seconds", "chunk_seconds", "channels", "clips_per_file", "batch_size")
 
@@ -129,7 +130,8 @@ def speak(parser: ArgumentParser) -> Action:
         kind = target.suffix[1:] if isinstance(target, Path) else arguments.format or "wav"
         text = sys.stdin.buffer.read().decode("utf-8-sig") if arguments.text == "-" else arguments.text
         model = load_tts(arguments.model).to(arguments.device)
-        rate, seconds = model.config.codec_config.sampling_rate, 0.0
+        rate = model.config.codec_config.sampling_rate
+        seconds = 0.0
         voice = read_mono(reference, rate) if reference else None
 
         parts = synthesis.speak(model, text, voice, arguments.seed, stream=arguments.output == PIPE)
@@ -144,7 +146,7 @@ def speak(parser: ArgumentParser) -> Action:
 
         private = [source for source in sources if source not in MINI_VOICES.values()]
         with open_output(target, arguments.force, private) as stream:
-            AudioWriter(stream, arguments.output, kind, AudioProperties(rate)).write(spoken())
+            AudioWriter(stream, arguments.output, kind, AudioProperties(rate, tags=_SYNTHETIC)).write(spoken())
         report = sys.stderr if arguments.output == PIPE else sys.stdout
         print(f"{arguments.output}: {seconds:.2f} s of synthetic speech", file=report)
 

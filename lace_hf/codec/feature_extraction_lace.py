@@ -5,12 +5,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import soxr
 import torch
 from numpy.typing import ArrayLike, NDArray
 from torch.nn import functional as F
 from transformers import BatchFeature, SequenceFeatureExtractor, TensorType
 
-from ..audio.samples import check_peak
+from ..audio.samples import Samples, check_peak
 from ..hub.auto import InstalledCode, auto_map
 from ..quantization.segments import stack_padded
 
@@ -33,6 +34,13 @@ def split_clips(input_values: torch.Tensor, padding_mask: torch.Tensor | None) -
             raise ValueError(f"Item {index} holds NaN or infinite samples.")
         check_peak(peak, f"Item {index}")
     return clips
+
+
+def resampled_clips(audio: Any, rate: int | None, wanted_rate: int, padding: bool | str = True) -> list[Samples]:
+    """What a feature extractor takes as audio at `rate`, as `(samples,)` clips at `wanted_rate`."""
+    batch = LaceFeatureExtractor(rate or wanted_rate)(audio, sampling_rate=rate, padding=padding)
+    clips = zip(batch["input_values"], batch["padding_mask"].sum(-1), strict=True)
+    return [soxr.resample(clip[0, :length], rate, wanted_rate) for clip, length in clips]
 
 
 def pad_to_frames(clips: Sequence[torch.Tensor], hop_length: int) -> torch.Tensor:

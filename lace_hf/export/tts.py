@@ -98,6 +98,7 @@ def _write_codec_and_config(model: LaceTTSForCausalLM, folder: Path, int8: bool)
     export = {
         "format_version": FORMAT_VERSION,
         "int8": int8,
+        "has_two_voices": model.has_two_voices,
         "sampling": asdict(model.sampling()),
         "digest": digest.hexdigest(),
     }

@@ -7,13 +7,12 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import soxr
 import torch
 
 from ..audio.reader import read_channels
 from ..audio.samples import Resampler, Samples
 from ..codec.defaults import CHUNK_SECONDS
-from ..codec.feature_extraction_lace import LaceFeatureExtractor
+from ..codec.feature_extraction_lace import resampled_clips
 from ..codec.flat_ids import IdWriter, Sequences, as_sequences, flatten_tokens
 from ..codec.modeling_lace_codec import LaceCodecModel
 from ..codec.streaming import own_samples
@@ -67,10 +66,10 @@ class AudioEncoder:
         if rate is None:
             raise ValueError("Pass the sampling_rate of the clips.")
         if self.channels == 1:
-            return [clip[None] for clip in _mono_clips(audio, rate, own_rate)]
+            return [clip[None] for clip in resampled_clips(audio, rate, own_rate)]
         is_one_clip = np.ndim(audio[0]) < 2
         clips = [_with_channels(clip, self.channels) for clip in ([audio] if is_one_clip else audio)]
-        return [np.stack(_mono_clips(list(clip), rate, own_rate)) for clip in clips]
+        return [np.stack(resampled_clips(list(clip), rate, own_rate)) for clip in clips]
 
     def _encode(self, clip: Samples) -> torch.Tensor:
         use_one_thread_if_forked()
@@ -84,12 +83,6 @@ def use_one_thread_if_forked() -> None:
     """In a forked worker, the parent's pool of threads is gone, and using it hangs."""
     if os.getpid() != _IMPORTED_BY:
         torch.set_num_threads(1)
-
-
-def _mono_clips(audio: Any, rate: int, own_rate: int) -> list[Samples]:
-    batch = LaceFeatureExtractor(rate)(audio, sampling_rate=rate)
-    clips = zip(batch["input_values"], batch["padding_mask"].sum(-1), strict=True)
-    return [soxr.resample(clip[0, :length], rate, own_rate) for clip, length in clips]
 
 
 def _with_channels(clip: Any, channels: int) -> Any:

@@ -54,12 +54,15 @@ class LaceTTSConfig(InstalledCode, PreTrainedConfig):
         track_phonemes: Each step is given its phoneme and predicts when to move on, so no word is lost or looped.
         tie_codewords: Codes enter and leave as the codec's codewords, not through free tables.
         hold_token: Repeating a layer's last code is a choice with a logit of its own.
+        attend_to_reference: Each phoneme attends to the reference, and does not only get its mean. That needs
+            `track_phonemes` and `tie_codewords`. The reference is then hidden whenever the text is.
+        reference_level: If set, a reference that comes as audio is brought to this RMS level, in dB under full scale.
         text_dropout: The fraction of training utterances whose text is hidden. `guidance_scale` needs some.
     """
 
     model_type = "lace_tts"
     sub_configs = {"codec_config": LaceCodecConfig, "decoder_config": AutoConfig}  # noqa: RUF012 (transformers' convention)
-    keys_to_ignore_at_inference = ["code_loss", "duration_loss", "move_loss", "past_key_values"]  # noqa: RUF012
+    keys_to_ignore_at_inference = ["code_loss", "duration_loss", "move_loss", "prior_loss", "past_key_values"]  # noqa: RUF012
 
     codec_config: Any = None
     decoder_config: Any = None
@@ -77,6 +80,8 @@ class LaceTTSConfig(InstalledCode, PreTrainedConfig):
     track_phonemes: bool = False
     tie_codewords: bool = False
     hold_token: bool = False
+    attend_to_reference: bool = False
+    reference_level: float | int | None = None
     text_dropout: float | int = 0.0
 
     hidden_size = _of_the_decoder("hidden_size")
@@ -112,6 +117,8 @@ class LaceTTSConfig(InstalledCode, PreTrainedConfig):
         """Raise a `ValueError` unless a model can be built from this config."""
         if self.decoder_config.model_type == "gpt_neox" and self.hidden_size % (2 * self.num_attention_heads):
             raise ValueError(f"hidden_size {self.hidden_size} must be an even multiple of num_attention_heads.")
+        if self.attend_to_reference and not (self.track_phonemes and self.tie_codewords):
+            raise ValueError("attend_to_reference needs track_phonemes and tie_codewords.")
         if self.decoder_config.vocab_size <= len(self.symbols):
             raise ValueError(
                 f"The decoder embeds {self.decoder_config.vocab_size} ids, too few for {len(self.symbols)} symbols and "

@@ -63,6 +63,11 @@ class Codewords(NamedTuple):
     steps: torch.Tensor
     rows: torch.Tensor
 
+    def latents(self, codes: torch.Tensor) -> torch.Tensor:
+        """`(batch, segments, dim)` for `(batch, layers, segments)` codes without the delay."""
+        first_rows = self.vectors.shape[1] * torch.arange(len(self.vectors), device=codes.device)
+        return F.embedding(codes + first_rows[:, None], self.vectors.flatten(0, 1)).sum(1)
+
 
 class TiedCodes(nn.Module):
     """For `tie_codewords`: codes stand for their codewords, so what is learned of one carries over to its neighbours.

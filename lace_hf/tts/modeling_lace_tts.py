@@ -15,6 +15,7 @@ from .decoders import Keywords, max_positions
 from .generation_lace_tts import LaceGenerationMixin
 from .heads import CodeTables, TiedCodes, add_repeat_logits
 from .pretrained import LaceTTSPreTrainedModel
+from .reference import ReferenceAttention, at_level, warn_of_other_voices
 from .request import Request
 from .sampling import generation_config_for
 from .sequences import (
@@ -34,6 +35,7 @@ from .stepper import Stepper, TorchStepper
 from .tracker import PhonemeTracker, checked_transitions, with_silences
 
 IGNORED = -100
+_PRIOR_LOSS_WEIGHT = 2.0
 
 
 class LaceTTSForCausalLM(LaceGenerationMixin, LaceTTSPreTrainedModel):  # type: ignore[misc]
@@ -64,12 +66,14 @@ class LaceTTSForCausalLM(LaceGenerationMixin, LaceTTSPreTrainedModel):  # type: 
         self._keywords = Keywords.of(self.decoder)
         # Saved weights depend on these modules' names, and saved optimizer states on their order.
         sizes = (self.num_layers, config.codec_config.codebook_size, width)
-        self.codes: Any = TiedCodes(*sizes, self.codec.codebooks[0].dim) if config.tie_codewords else CodeTables(*sizes)
+        dim = self.codec.codebooks[0].dim
+        self.codes: Any = TiedCodes(*sizes, dim) if config.tie_codewords else CodeTables(*sizes)
         self.embed_marks = nn.Embedding(2, width)  # The separator tokens.
         self.embed_durations = nn.Embedding(self.max_duration + 1, width)
         self.duration_head = nn.Linear(width, self.max_duration)
         self.hold_head = nn.Linear(width, self.num_layers) if config.hold_token else None
         self.tracker = PhonemeTracker(width, self.max_duration) if config.track_phonemes else None
+        self.reference_attention = ReferenceAttention(width, dim) if config.attend_to_reference else None
         if config.bundled_codec:
             self._keys_to_ignore_on_load_missing = {r"^codec\."}
         self.generation_config = generation_config_for()
@@ -152,6 +156,11 @@ class LaceTTSForCausalLM(LaceGenerationMixin, LaceTTSPreTrainedModel):  # type: 
             cache.crop(-tail)  # These steps took the speech for ended, and it may yet go on.
         logits = decoded.logits
         losses = {} if labels is None else _losses(logits, labels, durations, transitions, self.config)
+        if labels is not None and conditioning is not None and self.reference_attention is not None:
+            latents = prompt.codewords.latents(labels.clamp(min=0))
+            is_real = (labels != IGNORED).all(1) & (durations[:, :segments] > 0)
+            losses["prior_loss"] = self.reference_attention.prior_loss(conditioning, latents, is_real)
+            losses["loss"] = losses["loss"] + _PRIOR_LOSS_WEIGHT * losses["prior_loss"]
         return LaceTTSOutput(
             logits=logits.codes,
             duration_logits=logits.durations,
@@ -196,6 +205,10 @@ class LaceTTSForCausalLM(LaceGenerationMixin, LaceTTSPreTrainedModel):  # type: 
         if values is not None:
             if codes is not None or durations is not None:
                 raise ValueError("Give the reference as audio or as tokens, not both.")
+            if self.has_two_voices:
+                warn_of_other_voices(values, mask, self.config.processor())
+            if self.config.reference_level is not None:
+                values = at_level(values, mask, self.config.reference_level)
             tokens = union_align(self.codec.encode(values, mask))
             codes = tokens.audio_codes
             durations = tokens.durations
@@ -229,7 +242,7 @@ class LaceTTSForCausalLM(LaceGenerationMixin, LaceTTSPreTrainedModel):  # type: 
         if codewords is None:
             codewords = self.codes.prepare(self.codec.codebooks[: self.num_layers])
         phonemes = (text if text.is_floating_point() else embed(text.to(ones))).to(self.device)
-        is_shown = 1 if has_text is None else has_text.to(ones)[:, None, None]
+        is_shown = ones[..., None] if has_text is None else has_text.to(ones)[:, None, None]
 
         voice_separator = self.embed_marks(zeros)
         text_separator = self.embed_marks(ones)
@@ -237,8 +250,13 @@ class LaceTTSForCausalLM(LaceGenerationMixin, LaceTTSPreTrainedModel):  # type: 
         voice_mask = ones[:, :0]
         if reference is not None and reference[1].shape[1]:
             codes, durations = reference
-            voice = self.codes.embed(codes, codewords)[0] + self.embed_durations(durations)
             voice_mask = durations.sign()
+            if self.reference_attention is None:
+                voice = self.codes.embed(codes, codewords)[0] + self.embed_durations(durations)
+            else:
+                voice_mask = voice_mask * is_shown[..., 0]
+                latents = codewords.latents(codes)
+                voice = self.reference_attention.encode(latents, self.embed_durations(durations), voice_mask)
 
         if self.tracker is None:
             embeddings = torch.cat([voice_separator, voice, text_separator, phonemes * is_shown], 1)
@@ -251,8 +269,10 @@ class LaceTTSForCausalLM(LaceGenerationMixin, LaceTTSPreTrainedModel):  # type: 
             return Prompt(embeddings, mask, codewords)
         states, state_mask = with_silences(phonemes, text_mask, silence=embed(zeros).to(self.device))
         # With no text in the sequence, its separator is free to stand for "no reference".
-        voice = self.tracker.encode_voice(voice, voice_mask, default=text_separator)
-        states = self.tracker.encode_text(states * is_shown, state_mask) + voice
+        mean_voice = self.tracker.encode_voice(voice, voice_mask, default=text_separator)
+        states = self.tracker.encode_text(states * is_shown, state_mask) + mean_voice
+        if self.reference_attention is not None:
+            states = self.reference_attention(states, voice, voice_mask)
         return Prompt(voice_separator, ones, codewords, states)
 
     def generation_prompt(

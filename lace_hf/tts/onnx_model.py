@@ -57,6 +57,7 @@ class ExportedTTS(LaceTTSForCausalLM):
         if export.get("format_version") != FORMAT_VERSION:
             raise ValueError(f"{source} is an export in a format that this lace-hf does not read. Export it again.")
         self.graphs = {name: _open_graph(source, name) for name in (PROMPT_GRAPH, STEP_GRAPH)}
+        self.has_two_voices = export.get("has_two_voices", False)
         self.traced = Sampling(**export["sampling"])
         self.generation_config = generation_config_for(**export["sampling"])
         options = config.codec_config.options()

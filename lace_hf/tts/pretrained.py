@@ -13,7 +13,7 @@ from transformers.utils import SAFE_WEIGHTS_NAME
 
 from ..codec.modeling_lace_codec import LaceCodecModel
 from ..hub.auto import InstalledCode
-from ..hub.bundled import BUNDLED_CODECS
+from ..hub.bundled import BUNDLED_CODECS, MINI_TTS
 from ..hub.credits import VOICE, credit_source
 from ..hub.upload import PushesCard
 from ..hub.weights import own_fields, share_weights_like_config
@@ -31,6 +31,8 @@ class LaceTTSPreTrainedModel(InstalledCode, PushesCard):
     config: LaceTTSConfig
     codec: LaceCodecModel
     decoder: Any
+    has_two_voices = False
+    """Whether this is lace-mini-tts as it was loaded. Its copies may have learned other voices."""
     main_input_name = "input_ids"
     # The decoder refuses what it lacks of these.
     supports_gradient_checkpointing = True
@@ -50,6 +52,7 @@ class LaceTTSPreTrainedModel(InstalledCode, PushesCard):
             model.codec.load_state_dict(load_file(Path(BUNDLED_CODECS[name], SAFE_WEIGHTS_NAME)))
             model.config.bundled_codec = None
         credit_source(model.config.codec_config, model.name_or_path, VOICE)
+        model.has_two_voices = Path(model.name_or_path).resolve() == Path(MINI_TTS).resolve()
         # Only now, as a quantizer may look for torch's own class while the model loads.
         speed_up_linear_layers(model)
         return loaded

@@ -64,13 +64,14 @@ class LaceTTSOutput(ModelOutput):
     """The output of `LaceTTSForCausalLM.forward`. At step t, layer l predicts its code of segment t - l.
 
     Attributes:
-        loss: `code_loss` plus the config's weight times `duration_loss`, plus any `move_loss`.
+        loss: `code_loss` plus the config's weight times `duration_loss`, plus any `move_loss` and `prior_loss`.
         logits: `(batch, steps, layers, codebook_size + 1)`. The last choice is the first layer's end token.
         duration_logits: `(batch, steps, max_duration)`, for the durations 1 and up of segment t.
         move_logits: With `track_phonemes`, `(batch, steps, max_duration, 5)`: the transition, given each duration.
         code_loss: The mean cross-entropy over all codes and the end token.
         duration_loss: The mean focal loss over all durations.
         move_loss: The mean cross-entropy over all transitions.
+        prior_loss: With `attend_to_reference`, the error of the latents as estimated from the text and the reference.
         past_key_values: With `use_cache`, the decoder's cache.
         hidden_states, attentions: The decoder's, over the prompt's positions and then the steps.
     """
@@ -82,6 +83,7 @@ class LaceTTSOutput(ModelOutput):
     code_loss: torch.Tensor | None = None
     duration_loss: torch.Tensor | None = None
     move_loss: torch.Tensor | None = None
+    prior_loss: torch.Tensor | None = None
     past_key_values: Cache | None = None
     hidden_states: tuple[torch.Tensor, ...] | None = None
     attentions: tuple[torch.Tensor, ...] | None = None

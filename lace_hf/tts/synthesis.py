@@ -44,6 +44,7 @@ def speak(
     voice: Samples | None = None,
     seed: int | None = None,
     *,
+    sampling_rate: int | None = None,
     stream: bool = False,
     **settings: Any,
 ) -> Iterator[SpokenPart]:
@@ -52,22 +53,24 @@ def speak(
     Args:
         model: The TTS model.
         text: Plain or Markdown, of any length. `normalize_text` shows how it is read.
-        voice: A `(samples,)` reference clip at the codec's sampling rate. Without one, the model picks a voice.
+        voice: A `(samples,)` reference clip. Without one, the model picks a voice.
         seed: Makes the speech repeatable.
+        sampling_rate: That of `voice`, if it is not the codec's.
         stream: Give the audio in pieces while it is generated. A streaming decoder reads the same tokens.
         settings: Fields of `Sampling`, for each sentence.
     """
     if not isinstance(text, str):
         raise TypeError(f"speak takes one text as a string, not {type(text).__name__}. Call it once for each.")
     if isinstance(voice, str | os.PathLike):
-        raise TypeError("voice takes samples at the codec's sampling rate, not a name or a path. Read the file first.")
+        raise TypeError("voice takes samples, not a name or a path. Read the file first.")
     processor = model.config.processor()
     rate = model.config.codec_config.sampling_rate
     sentences = _tokenize_sentences(text, processor.tokenizer)
     first = next(sentences, None)
     if first is None:
         refuse_mute(text)
-    reference = None if voice is None else model.reference_tokens(*processor.references(voice, rate, 1))
+    voice_rate = sampling_rate or rate
+    reference = None if voice is None else model.reference_tokens(*processor.references(voice, voice_rate, 1))
     speaker = Speaker(model, make_request(model, settings, seed), reference)
     decode = _decode_in_pieces if stream else _decode_whole
 

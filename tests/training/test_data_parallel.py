@@ -44,7 +44,7 @@ def shrink_tts(path, changes, corpus, folder):
     """Overrides for a narrow model, on tokens with the options that the recipe asks for."""
     overrides = [f"output_dir={folder}/run", f"data.source={corpus}/audio", "data.split=null"]
     recipe = read_recipe(TTSRecipe, path, [*changes, *overrides])
-    overrides += ["data.workers=0", "data.batch_positions=500", "data.default_speaker=null"]
+    overrides += ["data.workers=0", "data.batch_positions=500", "data.default_speaker=null", "grow_from=null"]
     if recipe.model:
         tiny_tts(**SMALL_MODEL).save_pretrained(folder / "start")
         return [*overrides, f"model={folder}/start", "decoder.crops=2"]

@@ -168,6 +168,19 @@ def test_the_mini_recipe_learns_and_is_stored_without_its_codec(corpus, mini, tm
     assert weights_digest(lace_hf.load_tts(tmp_path / "copy")) == weights_digest(small)
 
 
+def test_the_recipe_for_new_voices_grows_from_a_model_and_learns_its_second_loss(corpus, tmp_path):
+    train_here("small-tts.yaml", *settings(corpus, tmp_path, "steps=1", f"output_dir={tmp_path}/first"))
+    grown = [f"grow_from={tmp_path}/first/model", "token_options.compression_rate=0.7", "mixed_precision=no"]
+    train_here("lace-small-tts.yaml", *settings(corpus, tmp_path, "steps=30", "log_every=5", *grown))
+    first, *_, last = curve(tmp_path / "run", "train/prior_loss")
+    assert last < 0.95 * first
+
+    frozen = ["steps=1", "optimizer.learning_rate=1e-9", "seed=5", f"output_dir={tmp_path}/start"]
+    train_here("lace-small-tts.yaml", *settings(corpus, tmp_path, *grown, *frozen))
+    small, start = (lace_hf.load_tts(tmp_path / name / "model") for name in ("first", "start"))
+    torch.testing.assert_close(start.tracker.state_dict(), small.tracker.state_dict())
+
+
 def test_the_small_recipe_has_every_auxiliary_module_and_learns(corpus, tmp_path):
     train_here("small-tts.yaml", *settings(corpus, tmp_path, "steps=30", "log_every=5"))
     config = lace_hf.load_tts(tmp_path / "run/model").config

@@ -1,5 +1,6 @@
 """The bundled voice."""
 
+import warnings
 from dataclasses import asdict
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM, pipeline
 
 import lace_hf
-from lace_hf.audio.reader import read_mono
+from lace_hf.audio.reader import open_audio, read_mono
 from lace_hf.cli.main import run
 from lace_hf.codec.fingerprint import weights_digest
 from lace_hf.evaluation.metrics import MetricModels, Pair, Unavailable, WordErrors
@@ -55,8 +56,23 @@ def test_it_stops_by_itself_at_a_natural_pace(voice, do_sample):
 @pytest.mark.parametrize(("flags", "name"), [([], "ljspeech"), (["--voice", "john"], "john")])
 def test_the_reference_selects_the_voice(flags, name, tmp_path):
     run(["speak", " ".join(TEXTS), str(tmp_path / "out.wav"), "--seed", "0", *flags])
+    with open_audio(tmp_path / "out.wav") as audio:
+        assert "Synthetic speech" in audio.properties.tags["comment"]
     heard = pitch(*soundfile.read(tmp_path / "out.wav"))
     assert heard == pytest.approx(pitch(read_mono(lace_hf.MINI_VOICES[name], 24_000), 24_000), rel=0.2)
+
+
+def test_it_warns_of_any_other_voice_and_a_saved_copy_does_not(voice, tmp_path):
+    def say(model, reference):
+        return list(lace_hf.speak(model, "Hi.", reference, max_new_tokens=2))
+
+    john = soundfile.read(lace_hf.MINI_VOICES["john"])[0]
+    with pytest.warns(UserWarning, match="only its two voices"):
+        say(voice, john[::-1].copy())
+    voice.save_pretrained(tmp_path)
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        say(voice, john)
+        say(lace_hf.load_tts(tmp_path), john[::-1].copy())
 
 
 def test_the_pipeline_speaks():

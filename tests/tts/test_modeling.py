@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -168,6 +169,14 @@ def test_bad_inputs_are_refused(tts):
             tts(**inputs | change)
 
 
+def test_with_a_reference_level_the_level_of_a_clip_does_not_matter():
+    model = tiny_tts(reference_level=-24)
+    clips = torch.stack([speech(), speech() / 64, speech() * 10 ** (-24 / 20) / speech().std()])[:, None]
+    codes, _ = model.reference_tokens(clips, None)
+    assert torch.equal(codes[0], codes[1])
+    assert torch.equal(codes[2], tiny_tts().reference_tokens(clips, None)[0][2, :, : codes.shape[-1]])
+
+
 def test_a_saved_folder_works_in_a_new_process_with_no_import(tts, tmp_path):
     tts.generation_config.max_new_tokens = 300
     tts.save_pretrained(tmp_path / "first")
@@ -193,12 +202,13 @@ set_seed(1)
 spoken = speaker("Hello there.")
 assert spoken["sampling_rate"] == 24_000
 assert np.array_equal(spoken["audio"], np.load("expected.npy"))
-voice = {"audio": np.sin(np.arange(24_000.0)), "sampling_rate": 24_000}
+voice = {"audio": np.load("voice.npy"), "sampling_rate": 24_000}
 arguments = {"preprocess_params": voice, "generate_kwargs": {"do_sample": False}}
 texts = ["Yes.", "A much longer text."]
 for together, text in zip(speaker(texts, batch_size=2, **arguments), texts):
     assert np.array_equal(together["audio"], speaker(text, **arguments)["audio"])
 """
+    np.save(tmp_path / "voice.npy", speech().numpy())
     for code in (script + "np.save('expected.npy', expected)", by_pipeline):
         run_python("-c", code, cwd=tmp_path, HF_HOME=str(tmp_path / "home"))
     assert {path.name for path in (tmp_path / "second").glob("*.py")} == {"lace_auto.py"}

@@ -3,6 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import soxr
 import torch
 from transformers import AutoTokenizer
 
@@ -106,6 +107,23 @@ for installed in (False, True):
     assert all(words in lines[1] for words in ("espeak-ng did not load", "broken.so", "PHONEMIZER_ESPEAK_LIBRARY"))
 
 
+NOISE = np.random.default_rng(0).normal(0, 0.1, 72_000)
+HUM = sum(0.1 * np.sin(np.arange(72_000) * 2 * np.pi * hertz / 24_000) for hertz in (100, 200, 300))
+
+
+@pytest.mark.parametrize("gain", [1, 0.01])
+@pytest.mark.parametrize("background", [0 * HUM, HUM / 5, NOISE / 3])
+def test_speech_is_found_beside_a_louder_noise(background, gain):
+    said = gain * (speech(72_000).numpy() + background)
+    (kept,) = PROCESSOR("One.", np.concatenate([gain * 2 * NOISE, np.zeros(72_000), said]), 24_000).reference_values
+    assert float(kept.square().sum()) == pytest.approx(np.square(said).sum(), rel=0.1)
+
+
+def test_a_reference_is_resampled():
+    (kept,) = PROCESSOR("One.", soxr.resample(speech().numpy(), 24_000, 48_000), 48_000).reference_values
+    torch.testing.assert_close(kept[0], speech(), atol=0.02, rtol=0)
+
+
 def test_a_reference_is_cut_to_its_loudest_3_seconds():
     clip = torch.cat([torch.zeros(100_000), speech(72_000), torch.zeros(50_000)])
     inputs = PROCESSOR(["One.", "Number two."], clip, 24_000)
@@ -119,7 +137,12 @@ def test_a_reference_is_cut_to_its_loudest_3_seconds():
     [
         (np.full(24_000, 0.3), 24_000, "silent"),
         (speech(4000), 24_000, "too short"),
-        (speech(), 16_000, "Resample"),
+        (speech(), None, "Pass the audio's sampling_rate"),
+        (NOISE, 24_000, "no speech"),
+        (HUM, 24_000, "no speech"),
+        (HUM + NOISE / 5, 24_000, "no speech"),
+        (np.concatenate([0 * HUM, HUM]), 24_000, "no speech"),
+        (NOISE * (np.arange(len(NOISE)) % 6000 < 200), 24_000, "no speech"),
         ([speech()] * 3, 24_000, "3 reference clips for 2 texts"),
     ],
 )

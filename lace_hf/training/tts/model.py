@@ -24,7 +24,15 @@ from ..record import Revisions, last_model
 from .recipe import TTSRecipe
 
 # The fields of a config that no weight depends on.
-_MAY_CHANGE = ("dropout", "text_dropout", "max_phonemes", "duration_loss_weight", "focal_gamma", "layer_loss_decay")
+_MAY_CHANGE = (
+    "dropout",
+    "text_dropout",
+    "max_phonemes",
+    "duration_loss_weight",
+    "focal_gamma",
+    "layer_loss_decay",
+    "reference_level",
+)
 
 
 def start_of(
@@ -108,7 +116,20 @@ def _new_model(recipe: TTSRecipe, record: dict[str, Any] | None, revisions: Revi
         fields["decoder"] = revisions.model(fields["decoder"])
     model = LaceTTSForCausalLM.from_codec(codec, **fields)
     model.generation_config = generation_config_for(**recipe.generation)
+    if recipe.grow_from:
+        _copy_weights(recipe.grow_from, model)
     return model
+
+
+def _copy_weights(name: str, model: LaceTTSForCausalLM) -> None:
+    """All that fit, but for the codec's: its decoder may have been tuned to that model's voices."""
+    smaller = load_tts(name)
+    if model.codec.fingerprint() not in smaller.codec.fingerprints():
+        raise ValueError(f"grow_from={name} speaks in the tokens of another codec.")
+    shapes = {key: weight.shape for key, weight in model.state_dict().items() if not key.startswith("codec.")}
+    fitting = {key: weight for key, weight in smaller.state_dict().items() if shapes.get(key) == weight.shape}
+    model.load_state_dict(fitting, strict=False)
+    model.config.base_voice = DEFAULT_TTS if name in (DEFAULT_TTS, MINI_TTS) else smaller.config.base_voice
 
 
 def _check_token_options(wanted: dict[str, Any], options: Options) -> None:

@@ -55,7 +55,7 @@ class TTSTask(Task):
         align = None
         if config.track_phonemes:
             some = list(to_learn_from(training, data.align_by))
-            align = ForcedAligner(self.model, some, data.align_by, is_trained=bool(recipe.model))
+            align = ForcedAligner(self.model, some, data.align_by, is_trained=bool(recipe.model or recipe.grow_from))
         audio_rate = config.codec_config.sampling_rate if self.tuner else None
         self.utterances = Utterances(training, data, frames, recipe.seed, align, audio_rate)
         self.held_out = Utterances(validation, data, frames, 0, align) if len(validation) else None

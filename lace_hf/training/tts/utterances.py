@@ -21,7 +21,7 @@ from ...quantization.segments import stack_padded
 from ...tts.tokenization_lace import LacePhonemeTokenizer
 from .aligner import ForcedAligner, Row
 
-_TEXTS_PER_PROCESS = 10_000
+_TEXTS_PER_PROCESS = 2_000
 
 
 @dataclass
@@ -75,19 +75,24 @@ def with_phonemes(
             ids = []
         return {"input_ids": ids, "num_phonemes": len(ids)}
 
+    # Several voices often say one text.
+    distinct, text_of_row = np.unique(np.array([text or "" for text in rows["text"]], object), return_inverse=True)
+
     features = datasets.Features(input_ids=datasets.List(datasets.Value("int32")), num_phonemes=datasets.Value("int64"))
-    mapped = rows.select_columns("text").map(
+    mapped = datasets.Dataset.from_dict(
+        {"text": distinct.tolist()}, datasets.Features(text=datasets.Value("string"))
+    ).map(
         phonemes,
         input_columns="text",
         remove_columns="text",
         features=features,
         keep_in_memory=True,
         load_from_cache_file=False,
-        num_proc=min(len(rows) // _TEXTS_PER_PROCESS, os.cpu_count() or 1) or None,
+        num_proc=min(len(distinct) // _TEXTS_PER_PROCESS, os.cpu_count() or 1) or None,
         desc="Phonemizing",
     )
     # A new set has the fingerprint of its content, so what `datasets` caches downstream follows the phonemes too.
-    texts = datasets.Dataset(mapped.data)
+    texts = datasets.Dataset(mapped.data.table.take(text_of_row))
     counts = np.asarray(texts["num_phonemes"])
     samples = np.asarray(rows["num_samples"])
     no_text = counts == 0
