@@ -14,9 +14,11 @@ from huggingface_hub import hf_hub_download
 from tqdm.auto import tqdm
 
 import lace_hf
+from lace_hf.audio.samples import Samples
 from lace_hf.export.models import export_model
 from lace_hf.utils import markdown_table
 
+from .backbones import speech
 from .timing import hardware, now, race
 
 PIPER = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
@@ -48,9 +50,9 @@ def waits(models: dict[str, lace_hf.LaceTTSForCausalLM], rounds: int) -> str:
     return markdown_table(["system", "first sound (s)"], ([name, f"{each:.2f}"] for name, each in seconds.items()))
 
 
-def voices() -> dict[str, lace_hf.LaceTTSForCausalLM]:
-    """The bundled voice and its two exports."""
-    model = lace_hf.load_tts("lace-mini-tts")
+def voices(source: str) -> dict[str, lace_hf.LaceTTSForCausalLM]:
+    """A model and its two exports."""
+    model = lace_hf.load_tts(source)
     models = {"torch": model}
     for name, int8 in {"export, float32": False, "export, 8 bits": True}.items():
         with tempfile.TemporaryDirectory() as folder:
@@ -72,13 +74,17 @@ def piper() -> Speaker:
     return lambda text: sum(len(each.audio_float_array) / each.sample_rate for each in voice.synthesize(text))
 
 
+def reference_for(model: lace_hf.LaceTTSForCausalLM) -> Samples | None:
+    return None if model.has_two_voices else speech(3)[0, 0].numpy()
+
+
 def say(model: lace_hf.LaceTTSForCausalLM, text: str) -> float:
-    samples = sum(len(part.audio) for part in lace_hf.speak(model, text, seed=0))
+    samples = sum(len(part.audio) for part in lace_hf.speak(model, text, reference_for(model), seed=0))
     return samples / model.config.codec_config.sampling_rate
 
 
 def first_sound(model: lace_hf.LaceTTSForCausalLM) -> None:
-    next(part for part in lace_hf.speak(model, LONG, seed=0, stream=True) if len(part.audio))
+    next(part for part in lace_hf.speak(model, LONG, reference_for(model), seed=0, stream=True) if len(part.audio))
 
 
 def real_time_factors(speakers: dict[str, Speaker], texts: list[str], rounds: int) -> dict[str, float]:
@@ -100,9 +106,11 @@ def real_time_factors(speakers: dict[str, Speaker], texts: list[str], rounds: in
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    rounds = parser.parse_args().rounds
+    parser.add_argument("--model", default="lace-mini-tts", help="any other reads a reference for each text")
+    arguments = parser.parse_args()
+    rounds = arguments.rounds
     torch.set_num_threads(1)
-    models = voices()
+    models = voices(arguments.model)
     print(hardware(), against_piper(models, rounds), waits(models, rounds), sep="\n\n")
 
 

@@ -23,6 +23,7 @@ from .hub.bundled import MINI_CODEC as MINI_CODEC
 from .hub.bundled import MINI_TTS as MINI_TTS
 from .hub.bundled import MINI_VOICES as MINI_VOICES
 from .hub.bundled import SMALL_CODEC as SMALL_CODEC
+from .hub.bundled import SMALL_TTS as SMALL_TTS
 from .lm.processing_lace_lm import LaceLMProcessor as LaceLMProcessor
 from .training.tts.collator import LaceTTSCollator as LaceTTSCollator
 from .tts.configuration_lace_tts import LaceTTSConfig as LaceTTSConfig

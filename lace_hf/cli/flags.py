@@ -28,8 +28,8 @@ Every start builds every parser, so an action imports whatever is slow to import
 """
 
 
-def add_model(parser: argparse.ArgumentParser, default: str = DEFAULT_CODEC) -> None:
-    parser.add_argument("--model", default=default, help="a folder or a Hub id (default: %(default)s)")
+def add_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", default=DEFAULT_CODEC, help="a folder or a Hub id (default: %(default)s)")
 
 
 def model_files(arguments: argparse.Namespace) -> list[Path]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from ..atomic import check_free, open_output
 from ..audio.listing import OUTPUT_FORMATS
 from ..devices import launched_rank
-from ..hub.bundled import DEFAULT_CODEC, DEFAULT_TTS, MINI_VOICES
+from ..hub.bundled import DEFAULT_CODEC, MINI_VOICES
 from ..utils import counted
 from .flags import (
     PIPE,
@@ -18,7 +18,6 @@ from .flags import (
     add_corpus,
     add_device,
     add_force,
-    add_model,
     codec_options,
     model_files,
     output_of,
@@ -107,7 +106,8 @@ def speak(parser: ArgumentParser) -> Action:
     hint = "the audio file, whose suffix chooses the format; or - for standard output, written as it is generated"
     parser.add_argument("output", help=hint)
     parser.add_argument("--format", choices=OUTPUT_FORMATS, help="for standard output (default: wav)")
-    add_model(parser, DEFAULT_TTS)
+    hint = "a folder or a Hub id (default: lace-small-tts if the voice is a recording, or else lace-mini-tts)"
+    parser.add_argument("--model", help=hint)
     parser.add_argument("--voice", metavar="REF", help=f"a clip of 3 s or more, or one of {', '.join(MINI_VOICES)}")
     parser.add_argument("--seed", type=int, help="makes the speech repeatable")
     add_force(parser)
@@ -129,7 +129,9 @@ def speak(parser: ArgumentParser) -> Action:
             check_free(target, arguments.force, sources + model_files(arguments))
         kind = target.suffix[1:] if isinstance(target, Path) else arguments.format or "wav"
         text = sys.stdin.buffer.read().decode("utf-8-sig") if arguments.text == "-" else arguments.text
-        model = load_tts(arguments.model).to(arguments.device)
+        is_recording = reference and arguments.voice.lower() not in MINI_VOICES
+        model = load_tts(arguments.model or ("lace-small-tts" if is_recording else "lace-mini-tts"))
+        model = model.to(arguments.device)
         rate = model.config.codec_config.sampling_rate
         seconds = 0.0
         voice = read_mono(reference, rate) if reference else None

@@ -11,12 +11,17 @@ from huggingface_hub import EvalResult, ModelCard, ModelCardData
 
 from ..quantization.options import Options
 from ..utils import escape
-from .bundled import BUNDLED_MODELS, DEFAULT_TTS
+from .bundled import BUNDLED_MODELS
 from .credits import DATASET, NOTE, VOICE, credits_of
 
 CREDITS_FILE = "CREDITS.md"
 TEXTS = Path(__file__).parent / "cards"
-_CONSTANTS = {"lace-mini": "MINI_CODEC", "lace-small": "SMALL_CODEC", DEFAULT_TTS: "MINI_TTS"}
+_CONSTANTS = {
+    "lace-mini": "MINI_CODEC",
+    "lace-small": "SMALL_CODEC",
+    "lace-mini-tts": "MINI_TTS",
+    "lace-small-tts": "SMALL_TTS",
+}
 _CREDIT_HEADING = "## Credit and licence"
 _MEASURED = "Measured on this checkpoint"
 _HISTORY = re.compile(
@@ -185,9 +190,11 @@ def _describe_license(identifier: str | None, terms: Mapping[str, str] | None) -
 
 def _own_notes(credits: list[str], backbone_type: str) -> list[str]:
     """The credit for a bundled model's training data, or for Mimi, passes to the models that are made from it."""
-    # lace-small grew from lace-mini, on the same speech.
+    # lace-small grew from lace-mini, on the same speech, and lace-small-tts from lace-mini-tts.
     if "lace-small" in credits:
         credits = [*credits, "lace-mini"]
+    if "lace-small-tts" in credits:
+        credits = [*credits, "lace-mini-tts"]
     names = [name for name in BUNDLED_MODELS if name in credits]
     if backbone_type == "mimi":
         names.append("mimi")

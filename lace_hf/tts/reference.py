@@ -31,7 +31,7 @@ def warn_of_other_voices(values: torch.Tensor, mask: torch.Tensor | None, proces
         if not any(clip.shape == each.shape and torch.allclose(clip, each, atol=1e-3) for each in own):
             warnings.warn(
                 "lace-mini-tts has only its two voices, and will speak in one of those. "
-                "For the voice of this reference, see docs/guides/own-voice.md.",
+                "To take on the voice of this reference, use lace-small-tts.",
                 stacklevel=2,
             )
             return

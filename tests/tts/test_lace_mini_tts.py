@@ -67,7 +67,7 @@ def test_it_warns_of_any_other_voice_and_a_saved_copy_does_not(voice, tmp_path):
         return list(lace_hf.speak(model, "Hi.", reference, max_new_tokens=2))
 
     john = soundfile.read(lace_hf.MINI_VOICES["john"])[0]
-    with pytest.warns(UserWarning, match="only its two voices"):
+    with pytest.warns(UserWarning, match="only its two voices.*lace-small-tts"):
         say(voice, john[::-1].copy())
     voice.save_pretrained(tmp_path)
     with warnings.catch_warnings(action="error", category=UserWarning):

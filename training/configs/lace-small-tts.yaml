@@ -1,4 +1,4 @@
-# A model that takes on a voice from 3 s. Pass data.tokens=FOLDER.
+# The bundled model that takes on a voice from 3 s. Pass data.tokens=FOLDER.
 # docs/results/tts.md has the commands.
 output_dir: runs/lace-small-tts
 grow_from: lace-mini-tts
@@ -23,11 +23,11 @@ config:
   text_dropout: 0.1
 
 generation:
-  temperature: 0.5
-  guidance_scale: 2.0
+  temperature: 0.8
+  guidance_scale: 3.0
   protect_timing: true
   steady_timing: true
-  stay_quantile: 0.7
+  stay_quantile: 0.65
 
 token_options:
   compression_rate: 0.5

@@ -12,7 +12,7 @@ from ...data.batches import ClipCoder
 from ...data.speech import hub_id_of, load_speech
 from ...data.token_sets import read_tokens
 from ...data.unreadable import warn_skipped
-from ...hub.bundled import DEFAULT_TTS, MINI_TTS
+from ...hub.bundled import BUNDLED_TTS
 from ...quantization.options import Options
 from ...quantization.resolution import from_record
 from ...tts.configuration_lace_tts import DECODER_FIELDS
@@ -94,8 +94,7 @@ def _saved_model(recipe: TTSRecipe, name: str) -> LaceTTSForCausalLM:
     check_names(recipe.config, [*model.config.to_dict(), *DECODER_FIELDS], "config field")
     if changed := [field for field, value in recipe.config.items() if getattr(model.config, field) != value]:
         raise ValueError(f"config.{changed[0]} changes the architecture of model. To train anew, set model=null.")
-    if name in (DEFAULT_TTS, MINI_TTS):
-        model.config.base_voice = DEFAULT_TTS
+    model.config.base_voice = _bundled_name(name) or model.config.base_voice
     model.generation_config = generation_config_for(**asdict(model.sampling(**recipe.generation)))
     return model
 
@@ -129,7 +128,11 @@ def _copy_weights(name: str, model: LaceTTSForCausalLM) -> None:
     shapes = {key: weight.shape for key, weight in model.state_dict().items() if not key.startswith("codec.")}
     fitting = {key: weight for key, weight in smaller.state_dict().items() if shapes.get(key) == weight.shape}
     model.load_state_dict(fitting, strict=False)
-    model.config.base_voice = DEFAULT_TTS if name in (DEFAULT_TTS, MINI_TTS) else smaller.config.base_voice
+    model.config.base_voice = _bundled_name(name) or smaller.config.base_voice
+
+
+def _bundled_name(name: str) -> str | None:
+    return next((bundled for bundled, folder in BUNDLED_TTS.items() if name in (bundled, folder)), None)
 
 
 def _check_token_options(wanted: dict[str, Any], options: Options) -> None:
