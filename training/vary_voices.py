@@ -13,7 +13,7 @@ import math
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.fft
@@ -77,14 +77,14 @@ def trimmed(samples: Samples) -> Samples:
 
 def transcribed(clips: Sequence[Row], model: str) -> list[Row]:
     """The clips in pieces with model-labelled texts. A speaker with one clip needs two, as one is the reference."""
-    pieces = []
+    pieces: list[Row] = []
     for clip in clips:
         seconds = len(read_mono(clip["audio"], _WHISPER_RATE)) / _WHISPER_RATE
         offset = clip["audio"].get("start") or 0
-        for number, piece in enumerate(cut_at_pauses(clip["audio"], _WHISPER_RATE, min(0.7 * seconds, 20))):
-            span = {"start": offset + piece.start, "end": offset + piece.end}
+        for number, cut in enumerate(cut_at_pauses(clip["audio"], _WHISPER_RATE, min(0.7 * seconds, 20))):
+            span = {"start": offset + cut.start, "end": offset + cut.end}
             pieces.append(clip | {"id": f"{clip['id']}_{number}", "audio": clip["audio"] | span})
-    recognize = pipeline("automatic-speech-recognition", model, dtype=torch.bfloat16)
+    recognize: Any = pipeline("automatic-speech-recognition", model, dtype=torch.bfloat16)
     pieces.sort(key=lambda piece: piece["audio"]["end"] - piece["audio"]["start"])
     settings = {"language": "en", "num_beams": 1, "max_new_tokens": 100}
     for batch in in_batches(tqdm(pieces, "Transcribing", unit="clip"), 16):

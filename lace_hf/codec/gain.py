@@ -130,9 +130,9 @@ class Normalizer:
 
     def _without_offset(self, audio: torch.Tensor, scale: float) -> torch.Tensor:
         """Digital silence has no offset, and gets none."""
-        has_sound = _in_frames(audio, self.hop_length).numpy(force=True).any(1)
-        is_sound = has_sound.repeat(self.hop_length)[: len(audio)]
-        kept = np.exp(-len(has_sound) / self.frame_rate / _OFFSET_SECONDS)
+        frames = _in_frames(audio, self.hop_length).numpy(force=True)
+        is_sound = frames.any(1).repeat(self.hop_length)[: len(audio)]
+        kept = np.exp(-len(frames) / self.frame_rate / _OFFSET_SECONDS)
         total = kept * self._offset[0] + float(audio.sum())
         count = kept * self._offset[1] + np.count_nonzero(is_sound)
         self._offset = total, count
