@@ -16,7 +16,7 @@ def run_padded(network: Callable[[torch.Tensor], torch.Tensor], items: Sequence[
 
     The network changes its rate only by strided convolutions, one after another, and only convolutions look ahead.
     """
-    inputs = stack_padded(list(items))
+    inputs = stack_padded(items)
     with _HidePadding([inputs.shape[-1] - item.shape[-1] for item in items]) as mode:
         outputs = network(inputs)
     return [row[:, : row.shape[-1] - padding] for row, padding in zip(outputs, mode.paddings, strict=True)]

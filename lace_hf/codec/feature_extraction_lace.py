@@ -45,7 +45,7 @@ def resampled_clips(audio: Any, rate: int | None, wanted_rate: int, padding: boo
 
 def pad_to_frames(clips: Sequence[torch.Tensor], hop_length: int) -> torch.Tensor:
     """`(samples,)` clips to `(batch, frames * hop_length)` float32, with zeros after each."""
-    audio = stack_padded(list(clips)).float()
+    audio = stack_padded(clips).float()
     return F.pad(audio, (0, -audio.shape[-1] % hop_length))
 
 

@@ -273,7 +273,7 @@ class LaceCodecModel(LaceCodecPreTrainedModel):
             latents = self.quantizer.decode(codes.to(self.device)).detach().cpu()
             starts = hold_pauses(codes, latents, importance, config.frame_rate, max_duration)
             items.append(from_frame_starts(starts))
-        codes, durations = (stack_padded(list(rows)).to(tokens.audio_codes.device) for rows in zip(*items, strict=True))
+        codes, durations = (stack_padded(rows).to(tokens.audio_codes.device) for rows in zip(*items, strict=True))
         return LaceTokens(codes, durations, tokens.audio_lengths, tokens.audio_scales)
 
     def bitrate(self, tokens: LaceTokens, **options: Any) -> float:

@@ -106,7 +106,7 @@ def union_align(tokens: Tokens) -> Tokens:
     """Put every layer on the union of all layers' boundaries. The result decodes to the same audio."""
     check_tokens(tokens.audio_codes, tokens.durations)
     items = [align(*item) for item in zip(tokens.audio_codes, tokens.durations, strict=True)]
-    codes, durations = (stack_padded(list(rows)) for rows in zip(*items, strict=True))
+    codes, durations = (stack_padded(rows) for rows in zip(*items, strict=True))
     aligned = replace(tokens, audio_codes=codes, durations=durations)
     if isinstance(tokens, LaceTokens) and isinstance(aligned, LaceTokens):
         aligned.options = tokens.options
@@ -143,7 +143,7 @@ def to_batch(
     scales: Sequence[torch.Tensor | None] = (),
 ) -> LaceTokens:
     """The tokens of items that have these numbers of samples, and perhaps `(frames,)` scales, padded into one batch."""
-    codes, durations = (stack_padded(list(rows)) for rows in zip(*items, strict=True))
+    codes, durations = (stack_padded(rows) for rows in zip(*items, strict=True))
     rows = [row for row in scales if row is not None]
     audio_scales = pad_sequence(rows, True, 1.0) if any((row != 1).any() for row in rows) else None
     tokens = LaceTokens(codes, durations, torch.tensor(audio_lengths, device=codes.device), audio_scales)

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from ..audio.samples import Samples
+from ..quantization.segments import to_durations
 from ..utils import printable
 from .versions import Excerpt, Version, audio_file
 
@@ -54,7 +55,7 @@ def _entry(version: Version, levels: np.ndarray, sampling_rate: int) -> dict[str
         # A lossy format would add faults of its own to those that the listener is after.
         "flac": _base64(audio_file(version.samples, sampling_rate, "flac")),
         "spectrogram": _base64(shades.astype(np.uint8).tobytes()),
-        "layers": [np.diff(np.flatnonzero(ends), prepend=-1).tolist() for ends in version.ends],
+        "layers": [to_durations(ends, torch.device("cpu")).tolist() for ends in version.ends],
     }
 
 

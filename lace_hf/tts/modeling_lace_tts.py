@@ -206,7 +206,7 @@ class LaceTTSForCausalLM(LaceGenerationMixin, LaceTTSPreTrainedModel):  # type: 
             if codes is not None or durations is not None:
                 raise ValueError("Give the reference as audio or as tokens, not both.")
             if self.has_two_voices:
-                warn_of_other_voices(values, mask, self.config.processor())
+                warn_of_other_voices(values, mask, self.config.codec_config.sampling_rate)
             if self.config.reference_level is not None:
                 values = at_level(values, mask, self.config.reference_level)
             tokens = union_align(self.codec.encode(values, mask))

@@ -70,7 +70,7 @@ class LaceTTSProcessor(InstalledCode, ProcessorMixin):
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """The `reference_values` and `reference_mask` for `count` texts."""
         rate = self.feature_extractor.sampling_rate
-        cuts = [_loudest_speech(clip, rate) for clip in resampled_clips(audio, sampling_rate, rate, padding)]
+        cuts = [loudest_speech(clip, rate) for clip in resampled_clips(audio, sampling_rate, rate, padding)]
         if len(cuts) not in (1, count):
             raise ValueError(f"There are {len(cuts)} reference clips for {count} texts. Give one, or one each.")
         batch = self.feature_extractor(cuts * (count // len(cuts)), sampling_rate=rate, return_tensors="pt")
@@ -81,7 +81,8 @@ class LaceTTSProcessor(InstalledCode, ProcessorMixin):
         return {**super().to_dict(), "auto_map": auto_map({"AutoProcessor": type(self).__name__})}
 
 
-def _loudest_speech(clip: Samples, rate: int) -> Samples:
+def loudest_speech(clip: Samples, rate: int) -> Samples:
+    """The `REFERENCE_SECONDS` of `(samples,)` that have the loudest speech. A clip without any is an error."""
     if len(clip) < _SHORTEST_REFERENCE_SECONDS * rate:
         raise ValueError(
             f"The reference clip is too short: {len(clip) / rate:.2f} s, where "

@@ -1,5 +1,6 @@
 """How a model takes on the voice of a reference: its level, and attention to it (`attend_to_reference`)."""
 
+import functools
 import warnings
 
 import torch
@@ -9,7 +10,7 @@ from torch.nn import functional as F
 from ..audio.reader import read_mono
 from ..codec.feature_extraction_lace import split_clips
 from ..hub.bundled import MINI_VOICES
-from .processing_lace_tts import LaceTTSProcessor
+from .processing_lace_tts import loudest_speech
 
 _KERNEL = 3
 _DEPTH = 2
@@ -23,10 +24,9 @@ def at_level(values: torch.Tensor, mask: torch.Tensor | None, decibels: float) -
     return values / torch.stack(divisors).clamp(min=1e-9)[:, None, None]
 
 
-def warn_of_other_voices(values: torch.Tensor, mask: torch.Tensor | None, processor: LaceTTSProcessor) -> None:
+def warn_of_other_voices(values: torch.Tensor, mask: torch.Tensor | None, sampling_rate: int) -> None:
     """For lace-mini-tts, unless each of the `(batch, 1, samples)` references is one of its own two clips."""
-    rate = processor.feature_extractor.sampling_rate
-    own = split_clips(*processor.references([read_mono(path, rate) for path in MINI_VOICES.values()], rate, 2))
+    own = _mini_references(sampling_rate)
     for clip in split_clips(values.cpu().float(), mask):
         if not any(clip.shape == each.shape and torch.allclose(clip, each, atol=1e-3) for each in own):
             warnings.warn(
@@ -37,11 +37,16 @@ def warn_of_other_voices(values: torch.Tensor, mask: torch.Tensor | None, proces
             return
 
 
+@functools.cache
+def _mini_references(sampling_rate: int) -> list[torch.Tensor]:
+    clips = (read_mono(path, sampling_rate) for path in MINI_VOICES.values())
+    return [torch.from_numpy(loudest_speech(clip, sampling_rate)) for clip in clips]
+
+
 class ReferenceAttention(nn.Module):
     """Each phoneme state looks up how the speaker sounds in like places of the reference.
 
-    That happens once for each text, so a step of generation costs no more than without it. The reference's latents
-    reach the states through linear layers alone, which carries over to speakers that the model never heard.
+    That happens once for each text, so a step of generation costs no more than without it.
     """
 
     def __init__(self, width: int, dim: int) -> None:

@@ -79,9 +79,7 @@ def with_phonemes(
     distinct, text_of_row = np.unique(np.array([text or "" for text in rows["text"]], object), return_inverse=True)
 
     features = datasets.Features(input_ids=datasets.List(datasets.Value("int32")), num_phonemes=datasets.Value("int64"))
-    mapped = datasets.Dataset.from_dict(
-        {"text": distinct.tolist()}, datasets.Features(text=datasets.Value("string"))
-    ).map(
+    mapped = datasets.Dataset.from_dict({"text": distinct.tolist()}).map(
         phonemes,
         input_columns="text",
         remove_columns="text",
